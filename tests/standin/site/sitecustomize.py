@@ -1,0 +1,31 @@
+"""Gives the CUDA stand-in to any Python process that has this folder on PYTHONPATH and imports CuPy."""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+
+
+class _CupyLoader(SourceFileLoader):
+    # Loading here, not in the finder, spares a process that only asks whether CuPy is installed.
+    def create_module(self, spec: ModuleSpec) -> None:
+        from tests import standin
+
+        standin.load()
+
+
+class _CupyFinder:
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name != "cupy":
+            return None
+        spec = PathFinder.find_spec(name)
+        if spec is not None and spec.origin is not None:
+            spec.loader = _CupyLoader(name, spec.origin)
+        return spec
+
+
+_REPOSITORY = os.path.realpath(os.path.join(os.path.dirname(__file__), "..", "..", ".."))
+sys.path.append(_REPOSITORY)
+sys.meta_path.insert(0, _CupyFinder)
