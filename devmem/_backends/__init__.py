@@ -1,0 +1,82 @@
+"""The only code that imports PyOpenCL or CuPy. Each back end is loaded when it is first needed."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any, Protocol, cast
+
+from .._core.errors import NoDeviceError
+from .._core.gate import gate
+
+if TYPE_CHECKING:
+    from collections.abc import Hashable
+
+    from .._core.backend import Device, DeviceInfo
+
+LIBRARIES = {"cuda": "cupy", "opencl": "pyopencl"}  # In the order that the default device is looked for.
+REMEDIES = {
+    "cuda": "Install the NVIDIA driver and CuPy: devmem's cuda12 or cuda13 extra, or `pip install cupy-cuda12x`.",
+    "opencl": (
+        "Install a GPU driver and devmem's opencl extra (`pip install pyopencl mako`), "
+        "or its pocl extra for a CPU device (`pip install 'pyopencl[pocl]' mako`)."
+    ),
+}
+
+
+class Backend(Protocol):
+    """What each back end's package offers."""
+
+    def devices(self) -> list[DeviceInfo]:
+        """Every device. Raises if the driver is missing or broken."""
+
+    def default_key(self) -> Hashable:
+        """The key of the device that the back end's bare name stands for."""
+
+    def key_of(self, native: Any) -> Hashable | None:
+        """The key of a native device, context or queue; None if it is not this library's."""
+
+    def is_queue(self, native: Any) -> bool: ...
+
+    def open(self, key: Any, native: Any) -> Device:
+        """Open the device with this key, which is its index unless `native` is to be adopted."""
+
+    def aliases(self, device: Any) -> list[Hashable]:
+        """The keys of an open device's own native objects."""
+
+    def trim_caches(self) -> int:
+        """Empty the library's own caches on every device, and return the device bytes given back."""
+
+
+def load(name: str) -> Backend:
+    """Import a back end, or raise `NoDeviceError` with the reason and the remedy."""
+    gate.check_fork()
+    try:
+        backend = importlib.import_module(f"{__name__}.{name}")
+    except Exception as error:
+        missing = isinstance(error, ModuleNotFoundError) and error.name == LIBRARIES[name]
+        reason = "is not installed" if missing else f"fails to import ({_one_line(error)})"
+        raise NoDeviceError(f"{name}: {LIBRARIES[name]} {reason}. {REMEDIES[name]}") from error
+    gate.driver_loaded = True
+    return cast("Backend", backend)
+
+
+def list_devices(name: str) -> list[DeviceInfo]:
+    """A back end's devices: at least one, or `NoDeviceError` with the reason and the remedy."""
+    backend = load(name)
+    try:
+        found = backend.devices()
+    except Exception as error:
+        raise NoDeviceError(f"{name}: no working driver ({_one_line(error)}). {REMEDIES[name]}") from error
+    if not found:
+        raise NoDeviceError(f"{name}: the driver lists no device. {REMEDIES[name]}")
+    return found
+
+
+def imported() -> list[str]:
+    """The back ends whose library the program has imported."""
+    return [name for name, library in LIBRARIES.items() if sys.modules.get(library) is not None]
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())[:300]

@@ -1,0 +1,61 @@
+"""The PyOpenCL back end: finds devices and opens or adopts contexts."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import pyopencl as cl
+
+from ..._core.errors import NoDeviceError
+from .device import OpenCLDevice
+from .listing import all_devices, describe
+
+if TYPE_CHECKING:
+    from collections.abc import Hashable
+
+    from ..._core.backend import DeviceInfo
+
+
+def devices() -> list[DeviceInfo]:
+    return [describe(device) for device in all_devices()]
+
+
+def default_key() -> Hashable:
+    found = all_devices()
+    choice = os.environ.get("PYOPENCL_CTX", "").strip()
+    if not choice:
+        return next((index for index, device in enumerate(found) if device.type & cl.device_type.GPU), 0)
+    try:
+        return found.index(cl.choose_devices(interactive=False, answers=choice.split(":"))[0])
+    except (cl.Error, RuntimeError) as error:
+        listed = "; ".join(map(str, devices()))
+        raise NoDeviceError(
+            f"PYOPENCL_CTX={choice!r} names no device ({error}). There are: {listed}."
+        ) from error
+
+
+def key_of(native: Any) -> Hashable | None:
+    # A context holds what it adopted, so the driver cannot reuse an address while it is a key.
+    if isinstance(native, (cl.Context, cl.CommandQueue)):
+        return ("queue" if is_queue(native) else "context", native.int_ptr)
+    return None
+
+
+def is_queue(native: Any) -> bool:
+    return isinstance(native, cl.CommandQueue)
+
+
+def open(key: Any, native: Any) -> OpenCLDevice:  # noqa: A001
+    if is_queue(native):
+        return OpenCLDevice(native.context, native, adopted=True)
+    context = cl.Context([all_devices()[key]]) if native is None else native
+    return OpenCLDevice(context, cl.CommandQueue(context, context.devices[0]), adopted=native is not None)
+
+
+def aliases(device: OpenCLDevice) -> list[Hashable]:
+    return [key_of(device.handle), key_of(device.lane().queue)]
+
+
+def trim_caches() -> int:
+    return 0  # PyOpenCL has no pool but those that a program makes.

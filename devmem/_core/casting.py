@@ -1,0 +1,50 @@
+"""Turns what users pass into host arrays that can be copied byte for byte."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .sizes import device_dtype
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike, NDArray
+
+
+def as_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
+    """A flat view of a C-contiguous array."""
+    return array.reshape(-1).view(np.uint8) if array.nbytes else np.empty(0, np.uint8)
+
+
+def as_given(host: Any, dtype: DTypeLike | None) -> NDArray[Any]:
+    """`host` in C order and native byte order, converted to `dtype` as NumPy would."""
+    array = np.asarray(host, dtype)
+    return np.asarray(array, device_dtype(array.dtype), order="C")
+
+
+def as_dtype(host: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """`host` in C order as `dtype`. Arrays cast as ``same_kind`` allows, Python numbers by value."""
+    if isinstance(host, (list, tuple, range, int, float, complex)) and not isinstance(host, np.generic):
+        if dtype.kind in "biu":
+            return _exactly(host, dtype)
+        if dtype.kind not in "fc":
+            return np.asarray(host, dtype, order="C")
+    array = np.asarray(host)
+    if not np.can_cast(array.dtype, dtype, "same_kind"):
+        raise TypeError(f"cannot write {array.dtype} values to a {dtype} buffer. Convert them with astype().")
+    return np.asarray(array, dtype, order="C")
+
+
+def _exactly(numbers: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+    given = np.asarray(numbers)
+    if given.dtype.kind not in "biufO" or (given.dtype.kind == "f" and (given != np.trunc(given)).any()):
+        raise TypeError(f"cannot write these {given.dtype} values to a {dtype} buffer without changing them.")
+    if given.size:
+        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        # Floats may have been rounded from large integers, so those are compared as they were given.
+        exact = np.asarray(numbers, object) if given.dtype.kind == "f" else given
+        for value in (exact.min(), exact.max()):
+            if not low <= int(value) <= high:
+                raise OverflowError(f"{value} does not fit a {dtype} buffer, which holds {low} to {high}.")
+    return np.asarray(numbers, dtype, order="C")

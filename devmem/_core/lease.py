@@ -1,0 +1,244 @@
+"""One allocation's hold on a block, from the request to the moment its last holder goes.
+
+Three facts decide a lease's state: whether it was closed, whether its buffer lives, and whether any native
+handle lives. Each changes by one assignment or one death, and `settle` derives the books from them, so it
+can run late, twice or in another thread.
+"""
+
+from __future__ import annotations
+
+import sys
+from functools import partial
+from typing import TYPE_CHECKING, Any
+from weakref import ref
+
+import numpy as np
+
+from .errors import ReleasedError
+from .gate import COMPILED, gate
+from .leaks import report_leak
+from .sizes import format_bytes
+
+if TYPE_CHECKING:
+    from traceback import StackSummary
+
+    from .backend import Lane
+    from .blocks import Block, Heap
+    from .ledger import Tally
+    from .places import Place
+
+_is_finalizing = sys.is_finalizing
+_empty = np.empty
+
+
+def new_token() -> object:
+    """An object for handles to keep alive and for a weak reference to watch.
+
+    The cycle collector clears weak references before it runs users' `__del__` methods, which may still
+    use a handle or revive it. It does not track NumPy arrays, so these die only when nothing can.
+    """
+    return _empty(0)
+
+
+class Grip:
+    """An open buffer's handle. Arrays that can be revoked reach the handle only through this."""
+
+    __slots__ = ("handle", "lease", "token")
+
+    def __init__(self, lease: Lease, token: object, handle: Any) -> None:
+        self.lease = lease
+        self.token = token
+        self.handle = handle
+
+
+class Lease:
+    __slots__ = (
+        "block", "closed_at", "exposed", "grip", "heap", "hold", "label", "lane", "nbytes", "others",
+        "owner", "place", "retained", "scope", "serial", "stack", "tally",
+    )  # fmt: skip
+
+    def start(self, heap: Heap, lane: Lane, nbytes: int, place: Place, label: str | None) -> None:
+        self.heap = heap
+        self.lane: Lane | None = lane
+        self.others: dict[Lane, None] | None = None
+        self.nbytes = nbytes
+        self.place = place
+        self.label = label
+        self.serial = 0
+        self.retained = self.exposed = False
+        self.block: Block | None = None
+        self.tally: Tally | None = None
+        self.closed_at: Place | None = None
+        self.owner: ref[Any] | None = None  # The buffer, while it is open.
+        self.hold: ref[Any] | None = None  # The token that every handle keeps alive.
+        self.grip: Grip | None = None
+        self.scope: dict[Lease, None] | None = None
+        self.stack: StackSummary | None = None
+
+    def occupy(self, block: Block, tally: Tally, serial: int) -> None:
+        self.block = block
+        self.tally = tally
+        self.serial = serial
+        self.heap.occupy(block, self)
+        tally.add(self.nbytes)
+
+    def recount(self) -> None:
+        assert self.tally is not None
+        self.tally.add(self.nbytes)
+        if self.retained:
+            self.tally.retain(self.nbytes)
+
+    def released(self) -> ReleasedError:
+        name = f"buffer {self.label!r}" if self.label else "buffer"
+        end = f"closed at {self.closed_at}" if self.closed_at else "reclaimed by its finalizer"
+        return ReleasedError(
+            f"the {format_bytes(self.nbytes)} {name} allocated at {self.place} was {end}. "
+            "Read it with get() before it closes, or let it outlive its scope with keep() or detach()."
+        )
+
+    def check(self) -> Lane:
+        """The lease's lane, if its buffer is open."""
+        lane = self.lane
+        if gate.forked:
+            gate.check_fork()
+        if self.closed_at is not None or self.owner is None or lane is None:
+            raise self.released()
+        return lane
+
+    def watch(self) -> object:
+        """A token that holds the memory for as long as it lives."""
+        token = new_token()
+        self.hold = ref(token, self)
+        return token
+
+    def pin(self) -> Grip:
+        """A private grip. While the caller has it, a close in another thread cannot free the block."""
+        self.check()
+        grip = self.grip or gate.run(self._make_grip)
+        if grip is not None:
+            pinned = Grip(self, grip.token, grip.handle)
+            # close() writes `closed_at` and then looks for holders, so one of us sees the other.
+            if self.closed_at is None:
+                return pinned
+            self.grip = grip = None
+            del pinned
+        raise self.released()
+
+    def _make_grip(self) -> Grip | None:
+        if self.grip is None and self.closed_at is None:
+            token = self.hold and self.hold()
+            if token is None:
+                token = self.watch()
+            if self.closed_at is None:
+                self.grip = Grip(self, token, self.heap.device.wrap(self, token))
+        return self.grip
+
+    def note(self, lane: Lane) -> None:
+        """Make reuse wait for `lane` as well."""
+        if lane is not self.lane and self.block is not None:
+            # Finalizers come here, so there is no lock. Made first, the dict is tested and set in one step.
+            fresh: dict[Lane, None] = {}
+            others = self.others = fresh if self.others is None else self.others
+            others[lane] = None
+
+    def use(self, lane: Lane) -> None:
+        """Put `lane` behind the work queued on the lease's own, and make reuse wait for both."""
+        own = self.lane
+        if own is not None and lane is not own:
+            self.note(lane)
+            lane.follow(own)
+
+    def _note_current(self) -> None:
+        """The stream that is current when a holder goes is the likeliest to have work on the memory."""
+        lane, current = self.lane, self.heap.current_queue
+        if current is not None and lane is not None:
+            queue = current(self.heap.index)
+            if queue is not lane.queue or not lane.in_order:
+                self.note(self.heap.device.lane(queue))
+
+    def close(self, place: Place) -> None:
+        if self.block is None or self.retained or gate.forked:
+            return
+        self._note_current()
+        if self.closed_at is None:
+            self.closed_at = place
+        if self.grip is not None:
+            self._revoke()
+        if not (COMPILED and self._return_quickly()):
+            gate.submit(self, True)
+
+    def _revoke(self) -> None:
+        grip = self.grip
+        if grip is not None:
+            grip.handle = grip.token = self.grip = None
+
+    def __call__(self, dead: object) -> None:
+        """The finalizer: the callback of both weak references."""
+        if gate.forked or self.block is None:
+            return
+        if self.owner is None and COMPILED and not gate.busy:
+            self._note_current()
+            if self._return_quickly():
+                return
+        if not _is_finalizing():
+            self._note_current()
+            gate.submit(self, False)
+
+    def _is_held(self) -> bool:
+        return self.hold is not None and self.hold() is not None
+
+    def _return_quickly(self) -> bool:
+        """The whole of `settle` for the common case. Without the lock, so for compiled code only."""
+        block = self.block
+        if gate.busy or block is None or self.others or self._is_held() or not self.heap.push_quick(block):
+            return False
+        self._finish()
+        return True
+
+    def settle(self) -> None:
+        block, lane = self.block, self.lane
+        if block is None or block.lease is not self:
+            self._forget()
+            return
+        assert lane is not None and self.tally is not None
+        leaked = False
+        if self.closed_at is not None:
+            self._revoke()
+        elif self.owner is not None:
+            if self.owner() is not None:
+                return
+            # Arrays share the grip, so they keep the handle: the memory is theirs from here on.
+            self.grip = None
+            leaked = self.scope is None
+        if self._is_held():
+            if self.closed_at is not None and not self.retained:
+                self.retained = True
+                self.tally.retain(self.nbytes)
+            self._disown()
+            return
+        self.heap.give(block, lane, self.others)
+        self._finish()
+        if leaked:
+            self.heap.account.leaked_count += 1
+            gate.chores.append(partial(report_leak, self))
+
+    def _finish(self) -> None:
+        assert self.tally is not None
+        self.tally.remove(self.nbytes, self.retained)
+        self._forget()
+
+    def _forget(self) -> None:
+        self.block = None
+        self._disown()
+        self.hold = self.lane = self.others = None
+
+    def _disown(self) -> None:
+        self.owner = None
+        self.move_to(None)
+
+    def move_to(self, scope: dict[Lease, None] | None) -> None:
+        previous, self.scope = self.scope, scope
+        if previous is not None:
+            previous.pop(self, None)
+        if scope is not None:
+            scope[self] = None

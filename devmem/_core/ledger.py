@@ -1,0 +1,240 @@
+"""The books: bytes by device and source line. Written only inside the gate."""
+
+from __future__ import annotations
+
+import sys
+from weakref import ref
+from typing import TYPE_CHECKING, Any
+
+from .gate import COMPILED, gate
+from .places import places
+
+if TYPE_CHECKING:
+    from .backend import Meter
+    from .places import Place
+
+_LABELS_PER_LINE = 32
+_OTHER_LABELS = "(other labels)"
+_IDLE_LINES = 1024
+
+
+class Tally:
+    """What one source line holds on one device under one label."""
+
+    def __init__(self, account: Account, place: Place, label: str | None) -> None:
+        self.account = account
+        self.file = place.file
+        self.line = place.line
+        self.function = place.function
+        self.label = label
+        self.listed = True
+        self.zero()
+
+    def zero(self) -> None:
+        self.users = self.live_count = self.external_count = 0
+        self.live_bytes = self.retained_bytes = self.external_bytes = 0
+
+    def add(self, nbytes: int) -> None:
+        self.users += 1
+        self.live_count += 1
+        self.live_bytes += nbytes
+        account = self.account
+        account.in_use += nbytes
+        if account.in_use > account.peak:
+            account.peak = account.in_use
+        ledger.in_use += nbytes
+        if ledger.in_use > ledger.peak:
+            ledger.peak = ledger.in_use
+        ledger.raise_high()
+
+    def retain(self, nbytes: int) -> None:
+        self.live_count -= 1
+        self.live_bytes -= nbytes
+        self.retained_bytes += nbytes
+
+    def remove(self, nbytes: int, retained: bool) -> None:
+        self.users -= 1
+        if retained:
+            self.retained_bytes -= nbytes
+        else:
+            self.live_count -= 1
+            self.live_bytes -= nbytes
+        self.account.in_use -= nbytes
+        ledger.in_use -= nbytes
+
+    def add_external(self, nbytes: int, count: int) -> None:
+        self.users += count
+        self.external_count += count
+        self.external_bytes += nbytes
+        ledger.external += nbytes
+        ledger.raise_high()
+
+
+class Account:
+    """One physical device, shared by every context and pool on it."""
+
+    def __init__(self, device_id: str, capacity: int, meter: Meter | None) -> None:
+        self.id = device_id
+        self.capacity = capacity
+        self.meter = meter
+        self.in_use = self.peak = self.reserved = 0
+        self.leaked_count = self.driver_allocs = 0
+        self.heaps: dict[Any, None] = {}
+        self.contexts: dict[object, None] = {}  # A key for each context that is open on the device.
+        self.departures: list[Any] = []
+        self._lines: dict[tuple[str, int, str], dict[str | None, Tally]] = {}
+        self._prune_at = _IDLE_LINES
+
+    def cached_tally(self, place: Place, label: str | None) -> Tally | None:
+        tally: Tally | None = place.tally
+        if tally is not None and tally.account is self and tally.label is label and tally.listed:
+            return tally
+        return None
+
+    def tally(self, place: Place, label: str | None) -> Tally:
+        tally = self.cached_tally(place, label)
+        if tally is None:
+            tally = place.tally = self._look_up(place, label)
+        return tally
+
+    def _look_up(self, place: Place, label: str | None) -> Tally:
+        if len(self._lines) >= self._prune_at:
+            self._lines = {key: rows for key, rows in self._lines.items() if _prune(rows)}
+            self._prune_at = 2 * len(self._lines) + _IDLE_LINES
+        rows = self._lines.setdefault((place.file, place.line, place.function), {})
+        if label not in rows and len(rows) >= _LABELS_PER_LINE and _prune(rows) >= _LABELS_PER_LINE:
+            label = _OTHER_LABELS
+        if label not in rows:
+            rows[label] = Tally(self, place, label)
+        rows[label].listed = True
+        return rows[label]
+
+    def tallies(self) -> list[Tally]:
+        return [tally for rows in list(self._lines.values()) for tally in list(rows.values())]
+
+
+def _prune(rows: dict[str | None, Tally]) -> int:
+    """Drop the rows that hold nothing, and return how many remain."""
+    for label, tally in list(rows.items()):
+        if not tally.users:
+            tally.listed = False
+            del rows[label]
+    return len(rows)
+
+
+class Sighting:
+    """An allocation that a library made by itself. It is on the books until `token` dies or `end()`."""
+
+    def __init__(self, account: Account, nbytes: int, token: object) -> None:
+        self.account = account
+        self.nbytes = nbytes
+        self.place = places.user()
+        self.serial = ledger.next_serial()
+        self.tally: Tally | None = None
+        self.hold: Any = ref(token, self)
+        tally = account.cached_tally(self.place, None)
+        if COMPILED and not gate.busy and tally is not None:
+            self._enter(tally)
+        else:
+            gate.submit(self, True)
+
+    def __call__(self, dead: object) -> None:
+        self.end()
+
+    def end(self) -> None:
+        self.hold = None
+        if COMPILED and not gate.busy:
+            self.settle()
+        elif not _is_finalizing():
+            gate.submit(self, False)
+
+    def settle(self) -> None:
+        alive = self.hold is not None and self.hold() is not None
+        if self not in ledger.sightings:
+            if alive:
+                self._enter(self.account.tally(self.place, None))
+        elif not alive and self.tally is not None:
+            del ledger.sightings[self]
+            self.tally.add_external(-self.nbytes, -1)
+
+    def _enter(self, tally: Tally) -> None:
+        self.tally = tally
+        ledger.sightings[self] = None
+        tally.add_external(self.nbytes, 1)
+
+
+class Gauge:
+    """The most bytes held at once (live, retained and external) between two readings."""
+
+    def __init__(self) -> None:
+        self.high = 0
+        gate.run(ledger.attach, self)
+
+    def read(self) -> int:
+        return gate.run(ledger.read, self)
+
+    def close(self) -> None:
+        ledger.gauges.pop(self, None)
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.accounts: dict[str, Account] = {}
+        self.sightings: dict[Sighting, None] = {}
+        self.gauges: dict[Gauge, None] = {}
+        self.in_use = self.peak = self.external = self.high = self.serial = 0
+
+    def account(self, device_id: str, capacity: int, meter: Meter | None) -> Account:
+        return self.accounts.setdefault(device_id, Account(device_id, capacity, meter))
+
+    def next_serial(self) -> int:
+        self.serial += 1
+        return self.serial
+
+    def raise_high(self) -> None:
+        if self.in_use + self.external > self.high:
+            self.high = self.in_use + self.external
+
+    def attach(self, gauge: Gauge) -> None:
+        self.read(gauge)
+        self.gauges[gauge] = None
+
+    def read(self, gauge: Gauge) -> int:
+        for each in list(self.gauges):
+            each.high = max(each.high, self.high)
+        high = gauge.high
+        gauge.high = self.high = self.in_use + self.external
+        return high
+
+    def heaps(self) -> list[Any]:
+        return [heap for account in list(self.accounts.values()) for heap in list(account.heaps)]
+
+    def leases(self) -> list[Any]:
+        """Every lease that holds memory. Unlike the tallies, this costs a step for each buffer."""
+        return [lease for heap in self.heaps() for lease in heap.leases()]
+
+    def audit(self) -> None:
+        """Catch up with objects whose finalizer an interrupt cut short."""
+        for entry in self.leases() + list(self.sightings):
+            entry.settle()
+
+    def repair(self) -> None:
+        """Count everything again from the facts that a single assignment changes."""
+        self.in_use = self.external = 0
+        for account in list(self.accounts.values()):
+            account.in_use = account.reserved = 0
+            for tally in account.tallies():
+                tally.zero()
+        for heap in self.heaps():
+            heap.rebuild()
+        for lease in self.leases():
+            lease.recount()
+        for sighting in list(self.sightings):
+            assert sighting.tally is not None
+            sighting.tally.add_external(sighting.nbytes, 1)
+        self.audit()
+
+
+_is_finalizing = sys.is_finalizing
+ledger = Ledger()
+gate.repair = ledger.repair

@@ -1,0 +1,115 @@
+"""The lifetime half of `Buffer`: opening, ``with`` and `close`."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from contextvars import ContextVar
+from threading import get_ident
+from typing import TYPE_CHECKING, Any, Self
+from weakref import ref
+
+import numpy as np
+
+from .errors import OutOfMemoryError
+from .lease import Lease
+from .places import places
+from .sizes import MAX_BYTES, layout
+
+if TYPE_CHECKING:
+    from .arena import Arena
+
+_BYTE = np.uint8
+_BYTE_DTYPE = np.dtype(_BYTE)
+_SCALARS = {kind: np.dtype(kind) for kind in np.sctypeDict.values() if not np.dtype(kind).hasobject}
+_running_loop = asyncio._get_running_loop
+
+
+def _current_task() -> object:
+    loop = _running_loop()
+    return None if loop is None else asyncio.current_task(loop)
+
+
+class Capture:
+    """One entry into a scope. Other tasks and threads inherit context variables, but not captures."""
+
+    def __init__(self) -> None:
+        self.leases: dict[Lease, None] = {}
+        self.open = True
+        self.parent = current_capture()
+        self._thread = get_ident()
+        self._task = _current_task()
+
+    def nearest_open(self) -> Capture | None:
+        capture: Capture | None = self
+        while capture is not None and not capture.open:
+            capture = capture.parent
+        return capture
+
+    def is_mine(self) -> bool:
+        # A scope entered outside any task does not capture the tasks of a loop that runs inside it.
+        return self._thread == get_ident() and self._task is _current_task()
+
+
+captures: ContextVar[Capture | None] = ContextVar("devmem_scope", default=None)
+
+
+def current_capture() -> Capture | None:
+    capture = captures.get()
+    capture = capture and capture.nearest_open()
+    return capture if capture is not None and capture.is_mine() else None
+
+
+class Owner:
+    __slots__ = ("__weakref__", "_arena", "_dtype", "_lease", "_shape")
+
+    def _open(self, arena: Arena, shape: Any, dtype: Any, queue: Any, label: str | None) -> None:
+        element: Any = _BYTE_DTYPE if dtype is _BYTE else _SCALARS.get(dtype) if type(dtype) is type else None
+        nbytes = -1
+        if element is not None and type(shape) is int and 0 <= shape <= MAX_BYTES:
+            nbytes = shape if element is _BYTE_DTYPE else shape * element.itemsize
+        if not 0 <= nbytes <= MAX_BYTES:
+            shape, element, nbytes = layout(shape, dtype)
+        if label is not None and type(label) is not str:
+            if not isinstance(label, str):
+                raise TypeError(f"label must be a string, not {type(label).__name__}.")
+            label = str.__str__(label)
+        lane = arena.lane(queue)
+        lease = Lease()
+        lease.start(arena.heap, lane, nbytes, places.caller(), label)
+        lease.owner = ref(self, lease)
+        self._arena = arena
+        self._lease = lease
+        self._shape = shape
+        self._dtype = element
+        arena.take(lease, lane, OutOfMemoryError)
+        if captures.get() is not None:
+            capture = current_capture()
+            if capture is not None and lease.owner is not None:
+                lease.move_to(capture.leases)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The length of each dimension."""
+        shape = self._shape
+        return shape if type(shape) is tuple else (shape,)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    def close(self) -> None:
+        """Return the memory to its pool, without waiting for the device. Closing twice does nothing.
+
+        Handles and CuPy arrays taken earlier keep the memory, as *retained*, until the last one goes.
+        OpenCL arrays raise `ReleasedError` from now on.
+        """
+        self._lease.close(places.caller())
+
+    def __enter__(self) -> Self:
+        self._lease.check()
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._lease.close(places.caller())

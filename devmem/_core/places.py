@@ -1,0 +1,98 @@
+"""Finds the source line that called devmem, at the cost of one frame and one cache slot."""
+
+from __future__ import annotations
+
+import os
+import site
+import sys
+import sysconfig
+from typing import TYPE_CHECKING, Any
+
+from .gate import COMPILED
+
+if TYPE_CHECKING:
+    from types import FrameType
+
+_OURS, _LIBRARY, _USERS = 0, 1, 2
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_INSTALLED = tuple(
+    os.path.join(path, "")
+    for path in (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+    if path != sys.prefix  # Windows lists the prefix, and projects live under it.
+)
+_SLOTS = 4096
+_getframe = sys._getframe
+
+
+class Place:
+    """One call in the source. It keeps the code object, never the frame."""
+
+    def __init__(self, frame: FrameType | None) -> None:
+        self.code = frame.f_code if frame else None
+        self.offset = frame.f_lasti if frame else 0
+        self.file = frame.f_code.co_filename if frame else "<unknown>"
+        self.line = (frame.f_lineno or 0) if frame else 0
+        self.function = frame.f_code.co_name if frame else "<unknown>"
+        self.origin = _origin(self.file)
+        self.tally: Any = None  # The ledger's row for the last allocation made here.
+
+    def __str__(self) -> str:
+        return describe(self.file, self.line, self.function)
+
+
+def _origin(file: str) -> int:
+    if file.startswith(_PACKAGE):
+        return _OURS
+    installed = file.startswith((*_INSTALLED, "<frozen ")) or f"{os.sep}site-packages{os.sep}" in file
+    return _LIBRARY if installed else _USERS
+
+
+def is_users_file(file: str) -> bool:
+    """Whether a file is outside devmem, the standard library and installed packages."""
+    return _origin(file) == _USERS
+
+
+def describe(file: str, line: int, function: str) -> str:
+    """Write ``file:line in function``, relative to the working directory where that is shorter."""
+    try:
+        file = file.removeprefix(os.path.join(os.getcwd(), "")) if os.getcwd() != os.sep else file
+    except OSError:
+        pass
+    return f"{file}:{line} in {function}"
+
+
+class Places:
+    def __init__(self) -> None:
+        self._nowhere = Place(None)
+        self._cache = [self._nowhere] * _SLOTS
+
+    def caller(self) -> Place:
+        """The line that called devmem."""
+        return self._find(_LIBRARY)
+
+    def user(self) -> Place:
+        """The nearest line outside the standard library and installed packages, else the caller."""
+        return self._find(_USERS)
+
+    def _find(self, wanted: int) -> Place:
+        fallback = self._nowhere
+        try:
+            frame: Any = _getframe(0 if COMPILED else 3)
+        except ValueError:  # Called from C with no Python code above it.
+            return fallback
+        while frame is not None:
+            code = frame.f_code
+            offset = frame.f_lasti
+            slot = ((id(code) >> 4) + offset) & (_SLOTS - 1)
+            place = self._cache[slot]
+            if place.code is not code or place.offset != offset:
+                place = self._cache[slot] = Place(frame)
+            if place.origin >= wanted:
+                return place
+            if place.origin == _LIBRARY and fallback is self._nowhere:
+                fallback = place
+            frame = frame.f_back
+        return fallback
+
+
+places = Places()

@@ -1,0 +1,1 @@
+"""Ways to see memory. They only read the books."""

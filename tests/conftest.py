@@ -1,0 +1,85 @@
+"""Chooses the devices for the run. A missing back end is an error, never a skip."""
+
+import ctypes
+import gc
+import os
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+
+import devmem
+from tests import standin
+from tests.rigs import RIGS
+
+_HAS_GPU = """
+import ctypes
+driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+raise SystemExit(driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) or not count.value)
+"""
+_M_MMAP_THRESHOLD = -3
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backend", action="append", choices=list(RIGS), help="test only this back end")
+    parser.addoption("--require-gpu", action="store_true", help="fail where CUDA would be the stand-in")
+    parser.addoption("--soak", action="store_true", help="run the randomised tests for much longer")
+
+
+def pytest_configure(config):
+    for name in [name for name in os.environ if name.startswith("DEVMEM_")]:
+        del os.environ[name]
+    os.environ["POCL_DEVICES"] = "pthread pthread"
+    # Large frees go straight back to the system, so that RSS measures PoCL's memory.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "131072"
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 131072)
+    paths = [os.environ.get("PYTHONPATH"), str(Path(devmem.__file__).parent.parent)]
+    if subprocess.run([sys.executable, "-c", _HAS_GPU], capture_output=True, check=False).returncode:
+        if config.getoption("--require-gpu"):
+            raise pytest.UsageError("--require-gpu: the NVIDIA driver lists no device")
+        standin.load()
+        paths.append(str(Path(standin.__file__).parent / "site"))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+
+
+def pytest_report_header():
+    from devmem._core.gate import COMPILED
+
+    cuda = "the stand-in" if standin.loaded() else "a real GPU"
+    return f"devmem: {'compiled' if COMPILED else 'interpreted'}, CUDA on {cuda}"
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        only = metafunc.definition.get_closest_marker("only")
+        chosen = metafunc.config.getoption("--backend") or list(RIGS)
+        metafunc.parametrize("backend", [n for n in chosen if not only or n in only.args], indirect=True)
+
+
+@pytest.fixture
+def backend(request, monkeypatch):
+    """Each back end's name in turn, as the default device of this process and its children."""
+    monkeypatch.setenv("DEVMEM_DEVICE", request.param)
+    devmem.release_all()
+    yield request.param
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ResourceWarning)
+        devmem.release_all()
+        if devmem.snapshot().reserved_bytes:
+            gc.collect()
+
+
+@pytest.fixture
+def rig(backend):
+    """The back end's own ways to make queues, hold them, write and measure."""
+    made = RIGS[backend]()
+    yield made
+    made.close()
+
+
+@pytest.fixture
+def soak(request):
+    """Whether randomised tests should run long."""
+    return request.config.getoption("--soak")

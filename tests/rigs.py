@@ -1,0 +1,137 @@
+"""What the contract suite needs from each back end, done with the library alone and not through devmem."""
+
+import time
+
+import numpy as np
+import psutil
+
+import devmem
+from tests import standin
+
+
+class OpenCLRig:
+    name = "opencl"
+    arrays_retain = False
+
+    def __init__(self):
+        import pyopencl
+
+        self.cl = pyopencl
+        self._holds = []
+
+    def queue(self, unordered=False):
+        flags = self.cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE if unordered else 0
+        return self.cl.CommandQueue(devmem.context().handle, properties=flags)
+
+    def foreign_queue(self):
+        return self.cl.CommandQueue(self.cl.Context(devmem.context().handle.devices))
+
+    def write_late(self, queue, handle, byte, nbytes):
+        """Queue a fill that does not start before the returned function is called."""
+        event = self.cl.UserEvent(queue.context)
+        self.cl.enqueue_fill_buffer(queue, handle, np.uint8(byte), 0, nbytes, wait_for=[event])
+        queue.flush()
+        self._holds.append(event)
+        return lambda: self._release(event)
+
+    def _release(self, event):
+        if event in self._holds:
+            self._holds.remove(event)
+            event.set_status(self.cl.command_execution_status.COMPLETE)
+
+    def write(self, queue, handle, byte, nbytes):
+        self.cl.enqueue_fill_buffer(queue, handle, np.uint8(byte), 0, nbytes)
+
+    def read(self, queue, handle, nbytes):
+        host = np.empty(nbytes, np.uint8)
+        self.cl.enqueue_copy(queue, host, handle)
+        return host
+
+    def finish(self, queue):
+        queue.finish()
+
+    def place(self, handle):
+        """The driver allocation that a handle is in, and its offset there."""
+        return handle.get_info(self.cl.mem_info.ASSOCIATED_MEMOBJECT).int_ptr, handle.offset
+
+    def library_array(self, allocator, nbytes):
+        import pyopencl.array
+
+        return pyopencl.array.empty(devmem.context().queue, nbytes, np.uint8, allocator=allocator)
+
+    def library_memory_error(self):
+        return self.cl.MemoryError
+
+    def driver_bytes(self):
+        return psutil.Process().memory_info().rss
+
+    def close(self):
+        for event in list(self._holds):
+            self._release(event)
+
+
+class CudaRig:
+    name = "cuda"
+    arrays_retain = True
+
+    def __init__(self):
+        import cupy
+
+        self.cupy = cupy
+        self._bad_frees = standin.counters().bad_frees if standin.loaded() else 0
+
+    def queue(self, unordered=False):
+        return self.cupy.cuda.Stream.ptds if unordered else self.cupy.cuda.Stream(non_blocking=True)
+
+    def foreign_queue(self):
+        import pytest
+
+        if self.cupy.cuda.runtime.getDeviceCount() < 2:
+            pytest.skip("needs a second GPU")
+        with self.cupy.cuda.Device(1):
+            return self.cupy.cuda.Stream()
+
+    def write_late(self, queue, handle, byte, nbytes):
+        """Queue a fill that starts when the returned function is called; on a real GPU, after 0.3 s."""
+        if standin.loaded():
+            standin.hold(queue.ptr)
+        else:
+            queue.launch_host_func(time.sleep, 0.3)
+        handle.memset_async(byte, nbytes, queue)
+        return lambda: standin.release(queue.ptr) if standin.loaded() else None
+
+    def write(self, queue, handle, byte, nbytes):
+        handle.memset_async(byte, nbytes, queue)
+
+    def read(self, queue, handle, nbytes):
+        host = np.empty(nbytes, np.uint8)
+        handle.copy_to_host_async(host.ctypes.data, nbytes, queue)
+        queue.synchronize()
+        return host
+
+    def finish(self, queue):
+        queue.synchronize()
+
+    def place(self, handle):
+        return 0, handle.ptr
+
+    def library_array(self, allocator, nbytes):
+        with self.cupy.cuda.using_allocator(allocator):
+            return self.cupy.empty(nbytes, np.uint8)
+
+    def library_memory_error(self):
+        return self.cupy.cuda.memory.OutOfMemoryError
+
+    def driver_bytes(self):
+        if standin.loaded():
+            return sum(standin.counters().used)
+        free, total = self.cupy.cuda.Device().mem_info
+        return total - free
+
+    def close(self):
+        self.cupy.cuda.runtime.deviceSynchronize()
+        if standin.loaded():
+            assert standin.counters().bad_frees == self._bad_frees
+
+
+RIGS = {"opencl": OpenCLRig, "cuda": CudaRig}

@@ -1,0 +1,44 @@
+"""Small helpers that tests share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import devmem
+
+KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
+ROOT = Path(__file__).parent.parent
+
+
+def python(*arguments, env=None, cwd=None, timeout=120):
+    """Run Python in a fresh process, where a crash or a hang cannot take the suite down."""
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env={**os.environ, **(env or {})},
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        check=False,
+    )
+
+
+def run(code, **options):
+    """Run `code` in a fresh process that must succeed."""
+    result = python("-P", "-c", textwrap.dedent(code), **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def here(offset=0):
+    """The caller's ``file:line``, as it ends the paths in messages."""
+    frame = sys._getframe(1)
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno + offset}"
+
+
+def held():
+    """Live and retained bytes."""
+    now = devmem.snapshot()
+    return now.live_bytes, now.retained_bytes
