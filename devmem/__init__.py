@@ -22,6 +22,9 @@ from ._core.scope import Scope, scope, scoped
 from ._diagnostics.report import report
 from ._diagnostics.snapshot import Site, Snapshot, snapshot
 from ._registry import context, devices, release_all, trim
+from ._workloads.batches import batches
+from ._workloads.share import share
+from ._workloads.workers import Workers, isolated
 
 __all__ = [
     "Borrowed",
@@ -42,15 +45,19 @@ __all__ = [
     "Site",
     "Snapshot",
     "WorkerError",
+    "Workers",
     "alloc",
+    "batches",
     "close",
     "context",
     "debug",
     "devices",
+    "isolated",
     "release_all",
     "report",
     "scope",
     "scoped",
+    "share",
     "snapshot",
     "to_device",
     "trim",

@@ -1,0 +1,1 @@
+"""Work that is larger than a device or a process."""
