@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import io
+import marshal
 import pickle
 import traceback
 from contextlib import suppress
+from types import CodeType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -23,6 +25,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # np.asarray() turns a shared array into a plain one over the same memory.
         if type(value) is np.ndarray and (reduced := by_reference(value)):
             return reduced
+        # cloudpickle drops a function's file name, which tracebacks and sites need.
+        if type(value) is CodeType:
+            with suppress(ValueError):  # Generated code can have constants that marshal does not take.
+                return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
 
 
