@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_POLL = 0.5
 _GRACE = 10.0  # Seconds for a worker to exit by itself. A leaking driver may hang in its teardown.
 
 
@@ -50,14 +51,18 @@ class Process:
 
     @property
     def alive(self) -> bool:
-        return not wait([self._process.sentinel], 0)
+        return self._process.exitcode is None and not wait([self._process.sentinel], 0)
 
     def call(self, function: Callable[..., T], *args: object) -> T:
-        try:
-            result: T = self._executor.submit(function, *args).result()
-        except BrokenExecutor:
-            raise WorkerError(f"worker process {self._process.pid} {_fate(self._exit_code())}") from None
-        return result
+        with suppress(BrokenExecutor):
+            future: Future[T] = self._executor.submit(function, *args)
+            # loky learns of a death from the pipes, which a child of the worker may still hold open.
+            while self._process.exitcode is None:
+                with suppress(TimeoutError):
+                    return future.result(_POLL)
+            with suppress(TimeoutError):
+                return future.result(_POLL)
+        raise WorkerError(f"worker process {self._process.pid} {_fate(self._exit_code())}")
 
     def _exit_code(self) -> int | None:
         # Another thread may have reaped the process and not yet stored the code.
@@ -70,11 +75,11 @@ class Process:
     def stop(self) -> None:
         """End the process, and return once its memory is back."""
         with self._stopping:
-            self._executor.shutdown(wait=False)
+            self._executor.shutdown(wait=False, kill_workers=self._process.exitcode is not None)
         self._manager.join(_GRACE)
         if self._manager.is_alive():
             self.kill()
-            self._manager.join()
+            self._manager.join(_GRACE)
 
     def kill(self) -> None:
         """Kill the process, and the programs that its task started."""

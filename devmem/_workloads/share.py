@@ -5,7 +5,6 @@ from __future__ import annotations
 import mmap
 import os
 import sys
-import uuid
 import weakref
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, SupportsIndex, TypeVar, overload
@@ -138,7 +137,7 @@ class Share(Generic[T]):
         start, stop = (first + low, first + high) if strides == array.strides else (0, array.nbytes)
         start -= start % mmap.ALLOCATIONGRANULARITY
         ticket = Locator.of(self._files.enter_context(shared_files.temporary()))
-        reference = Reference(uuid.uuid4().hex, ticket, file, start, stop - start, self._place)
+        reference = Reference(os.urandom(16).hex(), ticket, file, start, stop - start, self._place)
         return attach(reference, array.shape, array.dtype, first - start, strides)
 
     def _file_for(self, array: NDArray[T]) -> tuple[Locator, int, tuple[int, ...]]:

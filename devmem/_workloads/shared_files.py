@@ -13,7 +13,6 @@ import tempfile
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import psutil
 
 from .._core.casting import as_bytes
 from .._core.errors import OutOfMemoryError
@@ -134,6 +133,8 @@ def _too_little(nbytes: int) -> OutOfMemoryError:
 
 def _available_memory() -> int:
     """Past this, writing to shared memory brings the out-of-memory killer and not an error."""
+    import psutil  # Here, to keep `import devmem` quick.
+
     available = int(psutil.virtual_memory().available + psutil.swap_memory().free)
     for folder, limit, usage, prefix in _CGROUPS:
         try:

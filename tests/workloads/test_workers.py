@@ -147,6 +147,18 @@ def test_a_death_in_the_middle_of_a_result_does_not_hang():
     )
 
 
+def test_a_death_is_noticed_while_the_workers_child_holds_its_pipes(tmp_path):
+    def task():
+        os.system(f"(while [ ! -e '{tmp_path}/done' ]; do sleep 0.1; done) >/dev/null 2>&1 &")
+        os._exit(5)
+
+    with devmem.Workers() as pool:
+        try:
+            assert "code 5" in str(pool.submit(task).exception(timeout=8))
+        finally:
+            (tmp_path / "done").touch()
+
+
 def test_a_death_while_idle_fails_nothing():
     with devmem.Workers() as pool:
         first = psutil.Process(pool.submit(os.getpid).result())
