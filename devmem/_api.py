@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
+from ._core import capi
 from ._core.buffer import Buffer, make_copy, make_zeros
 from ._core.gate import gate
 from ._core.source import entered
@@ -18,12 +19,14 @@ if TYPE_CHECKING:
     from ._core.buffer import T
     from ._core.sizes import Shape
 
-_new = Buffer.__new__
+
+def _blank() -> Buffer[Any]:
+    return capi.instance_of(Buffer)
 
 
 def _arena(queue: Any) -> Arena:
     default = shortcut[0]
-    if default is not None and queue is None and not entered.get() and not gate.forked:
+    if default is not None and queue is None and not capi.value_of(entered) and not gate.forked:
         arena, current_index = default
         if not arena.closed and (current_index is None or current_index() == arena.heap.index):
             return arena
@@ -47,8 +50,9 @@ def alloc(
     from another native context is adopted. `label` names it in reports. Raises `InvalidSizeError`,
     `OutOfMemoryError`, `NoDeviceError`, and `TypeError` for a float size or an object dtype.
     """
-    buffer = _new(Buffer)
-    buffer._open(_arena(queue), shape, dtype, queue, label)
+    arena = _arena(queue)
+    buffer = _blank()
+    buffer._start(arena, shape, dtype, queue, label)
     return buffer
 
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 LIBRARIES = {"cuda": "cupy", "opencl": "pyopencl"}  # In the order that the default device is looked for.
 REMEDIES = {
-    "cuda": "Install the NVIDIA driver and CuPy: devmem's cuda12 or cuda13 extra, or `pip install cupy-cuda12x`.",
+    "cuda": "Install the NVIDIA driver and devmem's cuda12 or cuda13 extra (`pip install cupy-cuda12x`).",
     "opencl": (
         "Install a GPU driver and devmem's opencl extra (`pip install pyopencl mako`), "
         "or its pocl extra for a CPU device (`pip install 'pyopencl[pocl]' mako`)."

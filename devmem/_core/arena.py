@@ -9,7 +9,6 @@ from .errors import OutOfMemoryError, ReleasedError
 from .gate import COMPILED, gate
 from .leaks import capture_stack, debugging
 from .lease import Lease
-from .ledger import ledger
 from .places import places
 from .sizes import MAX_BYTES, layout
 from .supply import Supply
@@ -61,23 +60,21 @@ class Arena:
         """Give a started lease its block, or raise `error`."""
         if debugging[0]:
             lease.stack = capture_stack()
-        size = (lease.nbytes + self._rounding) & ~self._rounding
-        if COMPILED:
-            if self._take_quickly(lease, lane.tag + size, True):
-                return
-        elif not gate.entered() and gate.run(self._take_quickly, lease, lane.tag + size, False):
-            return
-        gate.check_fork()
-        self.supply.serve(lease, lane, size, error)
+        if not (
+            not gate.busy and self.take_quickly(lease) if COMPILED else gate.attempt(self.take_quickly, lease)
+        ):
+            gate.check_fork()
+            self.supply.serve(lease, lane, (lease.nbytes + self._rounding) & ~self._rounding, error)
 
-    def _take_quickly(self, lease: Lease, key: int, unlocked: bool) -> bool:
-        if (unlocked and gate.busy) or gate.forked or self.closed:
+    def take_quickly(self, lease: Lease) -> bool:
+        heap, lane = self.heap, lease.lane
+        tally = heap.account.cached_tally(lease.place, lease.label)
+        if tally is None or lane is None or self.closed:
             return False
-        tally = self.heap.account.cached_tally(lease.place, lease.label)
-        block = None if tally is None else self.heap.pop_quick(key)
-        if block is None or tally is None:
+        block = heap.pop_quick((lease.nbytes + self._rounding) & ~self._rounding, lane)
+        if block is None:
             return False
-        lease.occupy(block, tally, ledger.next_serial())
+        lease.occupy(block, tally)
         return True
 
     def close(self) -> None:
@@ -86,7 +83,7 @@ class Arena:
             return
         self.closed = self.supply.closed = True
         self._lane = None
-        place = places.caller()
+        place = places.caller(1)
         for lease in gate.run(self.heap.leases):
             lease.close(place)
         self.stop_caching(True)
@@ -117,11 +114,11 @@ class Allocator:
                 return self._serve(arena, self._lane or arena.lane(None), nbytes)
             except ReleasedError:  # The pool closed under this call.
                 pass
-        arena = self._reopen()
-        return self._serve(arena, arena.lane(self._queue), nbytes)
+        successor = self._reopen()
+        return self._serve(successor, successor.lane(self._queue), nbytes)
 
     def _serve(self, arena: Arena, lane: Lane, nbytes: int) -> Any:
-        lease = Lease()
+        lease = Lease.__new__(Lease) if COMPILED else Lease()
         lease.start(arena.heap, lane, nbytes, places.user(), None)
         token = lease.watch()
         arena.take(lease, lane, self._error)

@@ -47,9 +47,19 @@ class Block:
         self.lease: Any = None
         self.lane: Lane | None = None
         self.fences: list[Fence] | None = None
-        self.key: int | None = None  # Its quick list, if it may go on one.
-        self.entry: tuple[int, int, int, Block] | None = None  # Its row in a free list.
+        self.shelf: Shelf | None = None
+        self.below: Block | None = None
+        self.entry: Any = None  # Its row in a free list: size, segment number, offset and itself.
         self.view: Any = None  # For the back end: a native object worth keeping while the block is whole.
+
+
+class Shelf:
+    """A quick list: a stack of blocks of one size, last used on one in-order lane."""
+
+    def __init__(self, lane: Lane, size: int) -> None:
+        self.lane: Lane | None = lane  # None once it is flushed, though leased blocks still point to it.
+        self.size = size
+        self.top: Block | None = None
 
 
 class Heap:
@@ -62,10 +72,14 @@ class Heap:
         self.caching = True
         self.reserved = self.in_use = self.peak = 0
         self.segments: dict[Segment, None] = {}
+        self._quick: dict[int, Shelf] = {}
         self._clear()
 
     def _clear(self) -> None:
-        self._quick: dict[int, list[Block]] = {}
+        for shelf in self._quick.values():
+            shelf.lane = shelf.top = None
+        self._quick = {}
+        self._shelf: Shelf | None = None  # The last one used.
         self._large_keys: list[int] = []
         self._free: tuple[list[Any], list[Any]] = ([], [])  # Large and small, each sorted by size.
         self._pending: dict[Block, None] = {}
@@ -74,17 +88,22 @@ class Heap:
         found = [block.lease for segment in list(self.segments) for block in list(segment.taken)]
         return [lease for lease in found if lease is not None]
 
-    def pop_quick(self, key: int) -> Block | None:
-        shelf = self._quick.get(key)
-        return shelf.pop() if shelf else None
+    def pop_quick(self, size: int, lane: Lane) -> Block | None:
+        shelf = self._shelf
+        if shelf is None or shelf.size != size or shelf.lane is not lane:
+            shelf = self._shelf = self._quick.get(lane.tag + size)
+        block = None if shelf is None else shelf.top
+        if shelf is not None and block is not None:
+            shelf.top, block.below = block.below, None
+        return block
 
     def push_quick(self, block: Block) -> bool:
         """Take back a leased block if its quick list exists. Calls no Python code and allocates no object."""
-        shelf = self._quick.get(block.key) if block.key is not None else None
-        if shelf is None or not self.caching:
+        shelf = block.shelf
+        if shelf is None or shelf.lane is None or not self.caching:
             return False
         self._vacate(block)
-        shelf.append(block)
+        block.below, shelf.top = shelf.top, block
         return True
 
     def occupy(self, block: Block, lease: Any) -> None:
@@ -101,11 +120,13 @@ class Heap:
 
     def give(self, block: Block, lane: Lane, others: dict[Lane, None] | None) -> None:
         """Take back a leased block that was used on `lane` and `others`."""
-        if block.key is not None and not others and self.caching:
-            if block.key not in self._quick:
-                self._quick[block.key] = []
+        if lane.in_order and not others and self.caching and block.segment.shared:
+            key = lane.tag + block.size
+            if key not in self._quick:
+                self._quick[key] = Shelf(lane, block.size)
                 if block.size >= SMALL:
-                    self._large_keys.append(block.key)
+                    self._large_keys.append(key)
+            block.shelf = self._quick[key]
             self.push_quick(block)
             return
         block.fences = [Fence(each) for each in (lane, *(others or ()))]
@@ -135,7 +156,7 @@ class Heap:
         for rows in self._free:
             for row in rows[bisect_left(rows, (size,)) :]:
                 block = row[3]
-                if block.lane in (None, lane) and (block.segment.recurring or not recurring_only):
+                if (block.lane or lane) is lane and (block.segment.recurring or not recurring_only):
                     return self._cut(block, size, lane)
         return None
 
@@ -173,8 +194,8 @@ class Heap:
                 block.after.before = rest
             block.after, block.size = rest, size
             self._list(rest)
-        block.lane, block.fences, block.view = lane, None, None
-        block.key = lane.tag + size if lane.in_order and block.segment.shared else None
+        block.lane = lane
+        block.fences = block.view = block.shelf = None
         block.segment.taken[block] = None
         return block
 
@@ -218,8 +239,15 @@ class Heap:
 
     def _flush(self, keys: list[int]) -> None:
         while keys:
-            for block in self._quick.pop(keys.pop(), ()):
-                self._release(block)
+            key = keys.pop()
+            shelf = self._quick.get(key)
+            if shelf is not None:
+                block, shelf.lane, shelf.top = shelf.top, None, None
+                del self._quick[key]
+                while block is not None:
+                    below, block.below = block.below, None
+                    self._release(block)
+                    block = below
 
     def _poll(self, patience: int) -> None:
         passed = []
@@ -283,7 +311,7 @@ class Heap:
 
     def _is_quiet(self, segment: Segment, lane: Lane) -> bool:
         block = segment.first
-        while block is not None and block.entry is not None and block.lane in (None, lane):
+        while block is not None and block.entry is not None and (block.lane or lane) is lane:
             block = block.after
         return block is None
 

@@ -39,7 +39,7 @@ class Gate:
         self.chores: deque[Callable[[], None]] = deque()
         self._entries: deque[Entry] = deque()
         self._lock: Any = threading.RLock()
-        self.entered: Callable[[], bool] = self._lock._is_owned
+        self.entered: Callable[[], bool] = self._lock._is_owned  # type: ignore[attr-defined]
 
     def check_fork(self) -> None:
         if self.forked:
@@ -63,6 +63,18 @@ class Gate:
         if self._entries or self.chores:
             self._catch_up()
         return result
+
+    def attempt(self, operation: Callable[..., bool], *args: Any) -> bool:
+        """A short write that gives up if the books are not whole. Compiled code has no need of this."""
+        with self._lock:
+            if self.busy:
+                return False
+            self.busy = True
+            done = operation(*args)
+            self.busy = False
+        if self._entries:
+            self._catch_up()
+        return done
 
     def submit(self, entry: Entry, wait: bool) -> None:
         """Settle `entry` now, or as soon as the current writer has done. Finalizers do not `wait`."""

@@ -10,16 +10,23 @@ from __future__ import annotations
 import sys
 from functools import partial
 from typing import TYPE_CHECKING, Any
-from weakref import ref
 
 import numpy as np
 
+from . import capi
 from .errors import ReleasedError
 from .gate import COMPILED, gate
 from .leaks import report_leak
+from .ledger import ledger
 from .sizes import format_bytes
 
+try:
+    import cython
+except ImportError:
+    from . import capi as cython
+
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from traceback import StackSummary
 
     from .backend import Lane
@@ -28,16 +35,21 @@ if TYPE_CHECKING:
     from .places import Place
 
 _is_finalizing = sys.is_finalizing
-_empty = np.empty
+
+
+@cython.freelist(16)
+@cython.cclass
+class Token:
+    """What handles keep alive and a weak reference watches.
+
+    The cycle collector clears weak references before it runs users' `__del__` methods, which may still
+    use a handle or revive it. So a token must be of a type that the collector does not track, as this one
+    is when compiled. Interpreted, an empty NumPy array serves.
+    """
 
 
 def new_token() -> object:
-    """An object for handles to keep alive and for a weak reference to watch.
-
-    The cycle collector clears weak references before it runs users' `__del__` methods, which may still
-    use a handle or revive it. It does not track NumPy arrays, so these die only when nothing can.
-    """
-    return _empty(0)
+    return Token() if COMPILED else np.empty(0)
 
 
 class Grip:
@@ -51,6 +63,9 @@ class Grip:
         self.handle = handle
 
 
+@cython.no_gc  # A lease breaks its own cycles.
+@cython.freelist(16)
+@cython.cclass
 class Lease:
     __slots__ = (
         "block", "closed_at", "exposed", "grip", "heap", "hold", "label", "lane", "nbytes", "others",
@@ -60,25 +75,27 @@ class Lease:
     def start(self, heap: Heap, lane: Lane, nbytes: int, place: Place, label: str | None) -> None:
         self.heap = heap
         self.lane: Lane | None = lane
-        self.others: dict[Lane, None] | None = None
         self.nbytes = nbytes
         self.place = place
         self.label = label
+        if COMPILED:  # The rest starts out as zero or None.
+            return
+        self.others: dict[Lane, None] | None = None
         self.serial = 0
         self.retained = self.exposed = False
         self.block: Block | None = None
         self.tally: Tally | None = None
         self.closed_at: Place | None = None
-        self.owner: ref[Any] | None = None  # The buffer, while it is open.
-        self.hold: ref[Any] | None = None  # The token that every handle keeps alive.
+        self.owner: Callable[[], object] | None = None  # While open: gives None once the buffer has died.
+        self.hold: Callable[[], object] | None = None  # The token that every handle keeps alive.
         self.grip: Grip | None = None
         self.scope: dict[Lease, None] | None = None
         self.stack: StackSummary | None = None
 
-    def occupy(self, block: Block, tally: Tally, serial: int) -> None:
+    def occupy(self, block: Block, tally: Tally) -> None:
         self.block = block
         self.tally = tally
-        self.serial = serial
+        self.serial = ledger.serial = ledger.serial + 1
         self.heap.occupy(block, self)
         tally.add(self.nbytes)
 
@@ -108,7 +125,7 @@ class Lease:
     def watch(self) -> object:
         """A token that holds the memory for as long as it lives."""
         token = new_token()
-        self.hold = ref(token, self)
+        self.hold = capi.weak(token, self)
         return token
 
     def pin(self) -> Grip:
@@ -159,12 +176,15 @@ class Lease:
     def close(self, place: Place) -> None:
         if self.block is None or self.retained or gate.forked:
             return
-        self._note_current()
+        if self.heap.current_queue is not None:
+            self._note_current()
         if self.closed_at is None:
             self.closed_at = place
         if self.grip is not None:
             self._revoke()
-        if not (COMPILED and self._return_quickly()):
+            if self.block is None:  # That was the last holder, whose finalizer has done the rest.
+                return
+        if not (not gate.busy and self.return_quickly() if COMPILED else gate.attempt(self.return_quickly)):
             gate.submit(self, True)
 
     def _revoke(self) -> None:
@@ -173,24 +193,28 @@ class Lease:
             grip.handle = grip.token = self.grip = None
 
     def __call__(self, dead: object) -> None:
-        """The finalizer: the callback of both weak references."""
+        self.finalize()
+
+    def finalize(self) -> None:
+        """Called when the buffer or the last handle has died."""
         if gate.forked or self.block is None:
             return
-        if self.owner is None and COMPILED and not gate.busy:
-            self._note_current()
-            if self._return_quickly():
-                return
+        is_open = self.closed_at is None and self.owner is not None
+        if is_open and self.owner is not None and self.owner() is not None:
+            return
+        self._note_current()
+        is_no_leak = not is_open or (self.scope is not None and self.grip is None)
+        if COMPILED and is_no_leak and not gate.busy and self.return_quickly():
+            return
         if not _is_finalizing():
-            self._note_current()
             gate.submit(self, False)
 
-    def _is_held(self) -> bool:
-        return self.hold is not None and self.hold() is not None
-
-    def _return_quickly(self) -> bool:
-        """The whole of `settle` for the common case. Without the lock, so for compiled code only."""
+    def return_quickly(self) -> bool:
+        """The whole of `settle` for the common case."""
         block = self.block
-        if gate.busy or block is None or self.others or self._is_held() or not self.heap.push_quick(block):
+        if block is None or self.others is not None or (self.hold is not None and self.hold() is not None):
+            return False
+        if block.lease is not self or not self.heap.push_quick(block):
             return False
         self._finish()
         return True
@@ -198,7 +222,8 @@ class Lease:
     def settle(self) -> None:
         block, lane = self.block, self.lane
         if block is None or block.lease is not self:
-            self._forget()
+            self.block = self.owner = self.hold = self.lane = self.others = None
+            self.move_to(None)
             return
         assert lane is not None and self.tally is not None
         leaked = False
@@ -210,11 +235,12 @@ class Lease:
             # Arrays share the grip, so they keep the handle: the memory is theirs from here on.
             self.grip = None
             leaked = self.scope is None
-        if self._is_held():
+        if self.hold is not None and self.hold() is not None:
             if self.closed_at is not None and not self.retained:
                 self.retained = True
                 self.tally.retain(self.nbytes)
-            self._disown()
+            self.owner = None
+            self.move_to(None)
             return
         self.heap.give(block, lane, self.others)
         self._finish()
@@ -225,16 +251,9 @@ class Lease:
     def _finish(self) -> None:
         assert self.tally is not None
         self.tally.remove(self.nbytes, self.retained)
-        self._forget()
-
-    def _forget(self) -> None:
-        self.block = None
-        self._disown()
-        self.hold = self.lane = self.others = None
-
-    def _disown(self) -> None:
-        self.owner = None
-        self.move_to(None)
+        self.block = self.owner = self.hold = self.lane = self.others = None
+        if self.scope is not None:
+            self.move_to(None)
 
     def move_to(self, scope: dict[Lease, None] | None) -> None:
         previous, self.scope = self.scope, scope

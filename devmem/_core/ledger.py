@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import sys
-from weakref import ref
 from typing import TYPE_CHECKING, Any
 
+from . import capi
 from .gate import COMPILED, gate
 from .places import places
 
@@ -42,10 +42,11 @@ class Tally:
         account.in_use += nbytes
         if account.in_use > account.peak:
             account.peak = account.in_use
-        ledger.in_use += nbytes
-        if ledger.in_use > ledger.peak:
-            ledger.peak = ledger.in_use
-        ledger.raise_high()
+        total = _ledger.in_use = _ledger.in_use + nbytes
+        if total > _ledger.peak:
+            _ledger.peak = total
+        if total + _ledger.external > _ledger.high:
+            _ledger.high = total + _ledger.external
 
     def retain(self, nbytes: int) -> None:
         self.live_count -= 1
@@ -60,14 +61,14 @@ class Tally:
             self.live_count -= 1
             self.live_bytes -= nbytes
         self.account.in_use -= nbytes
-        ledger.in_use -= nbytes
+        _ledger.in_use -= nbytes
 
     def add_external(self, nbytes: int, count: int) -> None:
         self.users += count
         self.external_count += count
         self.external_bytes += nbytes
-        ledger.external += nbytes
-        ledger.raise_high()
+        _ledger.external += nbytes
+        _ledger.high = max(_ledger.high, _ledger.in_use + _ledger.external)
 
 
 class Account:
@@ -129,9 +130,9 @@ class Sighting:
         self.account = account
         self.nbytes = nbytes
         self.place = places.user()
-        self.serial = ledger.next_serial()
+        self.serial = _ledger.serial = _ledger.serial + 1
         self.tally: Tally | None = None
-        self.hold: Any = ref(token, self)
+        self.hold: Any = capi.weak(token, self)
         tally = account.cached_tally(self.place, None)
         if COMPILED and not gate.busy and tally is not None:
             self._enter(tally)
@@ -150,16 +151,16 @@ class Sighting:
 
     def settle(self) -> None:
         alive = self.hold is not None and self.hold() is not None
-        if self not in ledger.sightings:
+        if self not in _ledger.sightings:
             if alive:
                 self._enter(self.account.tally(self.place, None))
         elif not alive and self.tally is not None:
-            del ledger.sightings[self]
+            del _ledger.sightings[self]
             self.tally.add_external(-self.nbytes, -1)
 
     def _enter(self, tally: Tally) -> None:
         self.tally = tally
-        ledger.sightings[self] = None
+        _ledger.sightings[self] = None
         tally.add_external(self.nbytes, 1)
 
 
@@ -168,13 +169,13 @@ class Gauge:
 
     def __init__(self) -> None:
         self.high = 0
-        gate.run(ledger.attach, self)
+        gate.run(_ledger.attach, self)
 
     def read(self) -> int:
-        return gate.run(ledger.read, self)
+        return gate.run(_ledger.read, self)
 
     def close(self) -> None:
-        ledger.gauges.pop(self, None)
+        _ledger.gauges.pop(self, None)
 
 
 class Ledger:
@@ -186,14 +187,6 @@ class Ledger:
 
     def account(self, device_id: str, capacity: int, meter: Meter | None) -> Account:
         return self.accounts.setdefault(device_id, Account(device_id, capacity, meter))
-
-    def next_serial(self) -> int:
-        self.serial += 1
-        return self.serial
-
-    def raise_high(self) -> None:
-        if self.in_use + self.external > self.high:
-            self.high = self.in_use + self.external
 
     def attach(self, gauge: Gauge) -> None:
         self.read(gauge)
@@ -236,5 +229,5 @@ class Ledger:
 
 
 _is_finalizing = sys.is_finalizing
-ledger = Ledger()
-gate.repair = ledger.repair
+ledger = _ledger = Ledger()  # Compiled, the second name is a C variable.
+gate.repair = _ledger.repair

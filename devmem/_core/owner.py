@@ -7,21 +7,29 @@ import math
 from contextvars import ContextVar
 from threading import get_ident
 from typing import TYPE_CHECKING, Any, Self
-from weakref import ref
 
 import numpy as np
 
+from . import capi
 from .errors import OutOfMemoryError
+from .gate import COMPILED
 from .lease import Lease
 from .places import places
-from .sizes import MAX_BYTES, layout
+from .sizes import layout
+
+try:
+    import cython
+except ImportError:
+    from . import capi as cython
 
 if TYPE_CHECKING:
     from .arena import Arena
 
+_PLAIN_LENGTH = (1 << 30) - 1  # Needs no checks whatever the scalar type, and compares fast.
 _BYTE = np.uint8
 _BYTE_DTYPE = np.dtype(_BYTE)
 _SCALARS = {kind: np.dtype(kind) for kind in np.sctypeDict.values() if not np.dtype(kind).hasobject}
+_alive, _dead = object, type(None)  # Called, they answer as a live and a dead weak reference do.
 _running_loop = asyncio._get_running_loop
 
 
@@ -52,41 +60,58 @@ class Capture:
 
 
 captures: ContextVar[Capture | None] = ContextVar("devmem_scope", default=None)
+_captures = captures  # Compiled, a C variable.
 
 
 def current_capture() -> Capture | None:
-    capture = captures.get()
-    capture = capture and capture.nearest_open()
+    capture = capi.value_of(_captures)
+    if capture is not None:
+        capture = capture.nearest_open()
     return capture if capture is not None and capture.is_mine() else None
 
 
+@cython.no_gc_clear  # The destructor needs the lease.
+@cython.cclass
 class Owner:
     __slots__ = ("__weakref__", "_arena", "_dtype", "_lease", "_shape")
 
-    def _open(self, arena: Arena, shape: Any, dtype: Any, queue: Any, label: str | None) -> None:
+    def _start(self, arena: Arena, shape: Any, dtype: Any, queue: Any, label: str | None) -> None:
         element: Any = _BYTE_DTYPE if dtype is _BYTE else _SCALARS.get(dtype) if type(dtype) is type else None
         nbytes = -1
-        if element is not None and type(shape) is int and 0 <= shape <= MAX_BYTES:
-            nbytes = shape if element is _BYTE_DTYPE else shape * element.itemsize
-        if not 0 <= nbytes <= MAX_BYTES:
+        if element is not None and type(shape) is int and 0 <= shape <= _PLAIN_LENGTH:
+            nbytes = shape
+            if element is not _BYTE_DTYPE:
+                nbytes *= element.itemsize
+        else:
             shape, element, nbytes = layout(shape, dtype)
         if label is not None and type(label) is not str:
             if not isinstance(label, str):
                 raise TypeError(f"label must be a string, not {type(label).__name__}.")
             label = str.__str__(label)
         lane = arena.lane(queue)
-        lease = Lease()
-        lease.start(arena.heap, lane, nbytes, places.caller(), label)
-        lease.owner = ref(self, lease)
+        lease = Lease.__new__(Lease) if COMPILED else Lease()
+        lease.start(arena.heap, lane, nbytes, places.caller(2), label)
+        # Interpreted, `__del__` would run for closed buffers too, and swallow any Ctrl-C that fell in it.
+        lease.owner = _alive if COMPILED else capi.weak(self, lease)
         self._arena = arena
         self._lease = lease
         self._shape = shape
         self._dtype = element
         arena.take(lease, lane, OutOfMemoryError)
-        if captures.get() is not None:
+        if capi.value_of(_captures) is not None:
             capture = current_capture()
             if capture is not None and lease.owner is not None:
                 lease.move_to(capture.leases)
+
+    def _open(self, arena: Arena, shape: Any, dtype: Any, queue: Any, label: str | None) -> None:
+        """`_start` for plain modules, which cannot see it once it is compiled."""
+        self._start(arena, shape, dtype, queue, label)
+
+    def __dealloc__(self) -> None:
+        """Cython's destructor, in place of the weak reference."""
+        if self._lease is not None and self._lease.owner is not None:
+            self._lease.owner = _dead
+            self._lease.finalize()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -105,11 +130,11 @@ class Owner:
         Handles and CuPy arrays taken earlier keep the memory, as *retained*, until the last one goes.
         OpenCL arrays raise `ReleasedError` from now on.
         """
-        self._lease.close(places.caller())
+        self._lease.close(places.caller(1))
 
     def __enter__(self) -> Self:
         self._lease.check()
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self._lease.close(places.caller())
+        self._lease.close(places.caller(1))

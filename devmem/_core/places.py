@@ -6,8 +6,10 @@ import os
 import site
 import sys
 import sysconfig
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from . import capi
 from .gate import COMPILED
 
 if TYPE_CHECKING:
@@ -21,7 +23,6 @@ _INSTALLED = tuple(
     if path != sys.prefix  # Windows lists the prefix, and projects live under it.
 )
 _SLOTS = 4096
-_getframe = sys._getframe
 
 
 class Place:
@@ -54,10 +55,8 @@ def is_users_file(file: str) -> bool:
 
 def describe(file: str, line: int, function: str) -> str:
     """Write ``file:line in function``, relative to the working directory where that is shorter."""
-    try:
-        file = file.removeprefix(os.path.join(os.getcwd(), "")) if os.getcwd() != os.sep else file
-    except OSError:
-        pass
+    with suppress(OSError):  # The working directory was deleted.
+        file = file.removeprefix(os.getcwd() + os.sep)
     return f"{file}:{line} in {function}"
 
 
@@ -66,32 +65,39 @@ class Places:
         self._nowhere = Place(None)
         self._cache = [self._nowhere] * _SLOTS
 
-    def caller(self) -> Place:
-        """The line that called devmem."""
-        return self._find(_LIBRARY)
+    def caller(self, depth: int) -> Place:
+        """The line that called devmem, which is at least `depth` frames above the one that asks."""
+        if COMPILED:
+            frame = capi.frame_above(0)
+        else:
+            try:
+                frame = capi.frame_above(depth + 1)
+            except ValueError:  # Called from C, with no Python code above.
+                return self._nowhere
+        if frame is not None:
+            code, offset = capi.code_of(frame), capi.offset_of(frame)
+            place: Place = self._cache[((capi.address(code) >> 4) + offset) & (_SLOTS - 1)]
+            if place.code is code and place.offset == offset and place.origin != _OURS:
+                return place
+        return self._search(frame, _LIBRARY)
 
     def user(self) -> Place:
-        """The nearest line outside the standard library and installed packages, else the caller."""
-        return self._find(_USERS)
+        """The nearest line outside the standard library and installed packages, else devmem's caller."""
+        return self._search(capi.frame_above(0), _USERS)
 
-    def _find(self, wanted: int) -> Place:
+    def _search(self, frame: Any, wanted: int) -> Place:
         fallback = self._nowhere
-        try:
-            frame: Any = _getframe(0 if COMPILED else 3)
-        except ValueError:  # Called from C with no Python code above it.
-            return fallback
         while frame is not None:
-            code = frame.f_code
-            offset = frame.f_lasti
-            slot = ((id(code) >> 4) + offset) & (_SLOTS - 1)
-            place = self._cache[slot]
+            code, offset = capi.code_of(frame), capi.offset_of(frame)
+            slot = ((capi.address(code) >> 4) + offset) & (_SLOTS - 1)
+            place: Place = self._cache[slot]
             if place.code is not code or place.offset != offset:
                 place = self._cache[slot] = Place(frame)
             if place.origin >= wanted:
                 return place
             if place.origin == _LIBRARY and fallback is self._nowhere:
                 fallback = place
-            frame = frame.f_back
+            frame = capi.parent_of(frame)
         return fallback
 
 

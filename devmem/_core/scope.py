@@ -36,7 +36,7 @@ class Scope:
         if capture is None:
             return
         capture.open = False
-        place = places.caller()
+        place = places.caller(1)
         try:
             for lease in sorted(capture.leases.copy(), key=lambda lease: -lease.serial):
                 if lease.scope is capture.leases:

@@ -50,7 +50,9 @@ def parse_size(size: Size, name: str, *, total: int | None = None) -> int:
     """Read the setting called `name` as bytes. A percentage is of `total`, where there is one."""
     nbytes = _parse_text(size, name, total) if isinstance(size, str) else _integer(size, name)
     if not 0 <= nbytes <= MAX_BYTES:
-        raise InvalidSizeError(f"{name} must be from 0 to 2**48 bytes, not {size!r}.{_cause(nbytes)}")
+        raise InvalidSizeError(
+            f"{name} must be from 0 to 2**48 bytes, not {_number(nbytes)}.{_cause(nbytes)}"
+        )
     return nbytes
 
 
@@ -74,10 +76,17 @@ def _parse_text(text: str, name: str, total: int | None) -> int:
 
 
 def _integer(value: Any, name: str) -> int:
-    if isinstance(value, (bool, np.bool_)) or not hasattr(value, "__index__"):
-        hint = " Use // or int() to round it." if isinstance(value, (float, np.floating)) else ""
-        raise TypeError(f"{name} must be an integer, not the {type(value).__name__} {value!r}.{hint}")
-    return operator.index(value)
+    if not isinstance(value, (bool, np.bool_)):
+        try:
+            return operator.index(value)
+        except TypeError:
+            pass
+    hint = " Use // or int() to round it." if isinstance(value, (float, np.floating)) else ""
+    raise TypeError(f"{name} must be an integer, not the {type(value).__name__} {value!r}.{hint}")
+
+
+def _number(value: int) -> str:
+    return str(value) if value.bit_length() < 200 else f"(a number of {value.bit_length()} bits)"
 
 
 def device_dtype(dtype: DTypeLike) -> np.dtype[Any]:
@@ -91,7 +100,7 @@ def device_dtype(dtype: DTypeLike) -> np.dtype[Any]:
 def layout(shape: Any, dtype: DTypeLike) -> tuple[tuple[int, ...], np.dtype[Any], int]:
     """Check a request and return its shape, dtype and bytes, multiplied as Python integers."""
     element = device_dtype(dtype)
-    many = isinstance(shape, (tuple, list, range)) or getattr(shape, "ndim", 0)
+    many = isinstance(shape, (tuple, list, range)) or getattr(shape, "ndim", 0) > 0
     dims = tuple([_integer(dim, "a shape") for dim in (shape if many else (shape,))])
     while element.subdtype is not None:
         dims += element.shape
@@ -102,7 +111,7 @@ def layout(shape: Any, dtype: DTypeLike) -> tuple[tuple[int, ...], np.dtype[Any]
         fault = "a size cannot be negative" if min(dims) < 0 else "that is more than 2**48 bytes"
         cause = _cause(absurd[0]) if absurd else ""
         raise InvalidSizeError(
-            f"cannot allocate {' x '.join(map(str, dims))} {element}: {fault}."
+            f"cannot allocate {' x '.join(map(_number, dims))} {element}: {fault}."
             f"{cause or ' Check how the shape is computed.'}"
         )
     return dims, element, nbytes

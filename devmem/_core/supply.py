@@ -69,13 +69,13 @@ class Supply:
 
     def _occupy(self, lease: Lease, block: Block | None) -> bool:
         if block is not None:
-            lease.occupy(block, self.heap.account.tally(lease.place, lease.label), ledger.next_serial())
+            lease.occupy(block, self.heap.account.tally(lease.place, lease.label))
         return block is not None
 
     def _reuse(self, lease: Lease, lane: Lane, size: int) -> bool:
         if self.closed:
             return False
-        return self._occupy(lease, self.heap.pop_quick(lane.tag + size) or self.heap.find(size, lane))
+        return self._occupy(lease, self.heap.pop_quick(size, lane) or self.heap.find(size, lane))
 
     def _grow(self, lease: Lease, lane: Lane, size: int, pressed: bool) -> bool:
         heap = self.heap
@@ -219,7 +219,7 @@ class _Arrival:
             # Set before the segment shows, so that a rebuild in between finds a complete lease.
             tally = lease.tally = lease.heap.account.tally(lease.place, lease.label)
             lease.heap.add(lease.block.segment)
-            lease.occupy(lease.block, tally, ledger.next_serial())
+            lease.occupy(lease.block, tally)
 
 
 def drop_idle(heap: Heap) -> int:

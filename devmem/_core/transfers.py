@@ -42,7 +42,7 @@ def download(lease: Lease, offset: int, host: NDArray[np.uint8]) -> None:
 
 
 def fill(lease: Lease, pattern: bytes) -> None:
-    """Repeat `pattern` over the lease. What the driver cannot fill is doubled by copies: no kernel is built."""
+    """Repeat `pattern` over the lease. Where the driver cannot, copies double it: no kernel is built."""
     lane, grip = _ready(lease)
     if not lease.nbytes:
         return

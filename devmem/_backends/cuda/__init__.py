@@ -36,7 +36,7 @@ def key_of(native: Any) -> Hashable | None:
     return None
 
 
-def open(key: Any, native: Any) -> CudaDevice:  # noqa: A001
+def open(key: Any, native: Any) -> CudaDevice:
     return CudaDevice(key)
 
 

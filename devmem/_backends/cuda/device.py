@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import cupy
 import numpy as np
-from cupy.cuda import BaseMemory, MemoryPointer, runtime
+from cupy.cuda import MemoryPointer, runtime
 
 from ..._core.backend import Device, DeviceInfo
 from ..._core.errors import OutOfMemoryError
 from ..meters import nvidia_meter
 from .lane import LEGACY, PER_THREAD, Stream, is_stream, on_device, thread_key
+from .pointer import LeasedMemory, pointer_to
 
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
@@ -36,15 +37,6 @@ class AllocatorOutOfMemoryError(OutOfMemoryError, cupy.cuda.memory.OutOfMemoryEr
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self.args
-
-
-class LeasedMemory(BaseMemory):
-    """Arrays, views and DLPack capsules all keep this alive, and it keeps the lease's token."""
-
-    __slots__ = ("lease", "token")
-
-    lease: Lease
-    token: object
 
 
 @functools.cache
@@ -147,14 +139,7 @@ class CudaDevice(Device):
                 memory.ptr = pointer
                 raise
 
-    def wrap(self, lease: Lease, token: object) -> Any:
-        block, memory = lease.block, LeasedMemory()
-        memory.size = nbytes = lease.nbytes
-        memory.ptr = block.segment.memory.ptr + block.offset if nbytes and block is not None else 0
-        memory.device_id = self.index
-        memory.lease = lease
-        memory.token = token
-        return MemoryPointer(memory, 0)
+    wrap = staticmethod(pointer_to)
 
     def array(self, grip: Grip, shape: tuple[int, ...], dtype: np.dtype[Any], allocator: Allocator) -> Any:
         handle = grip.handle
@@ -165,7 +150,7 @@ class CudaDevice(Device):
     def lease_of(self, value: object) -> Lease | None:
         pointer = value.data if isinstance(value, cupy.ndarray) else value
         memory = pointer.mem if isinstance(pointer, MemoryPointer) else None
-        return memory.lease if isinstance(memory, LeasedMemory) else None
+        return memory.held[0] if isinstance(memory, LeasedMemory) else None
 
     def origin(self, lane: Lane) -> Any:
         return "cuda"
@@ -186,5 +171,5 @@ class CudaDevice(Device):
     def staging(self, nbytes: int) -> NDArray[np.uint8]:
         # Not from CuPy's pinned pool, which rounds up to a power of two and would keep it afterwards.
         with on_device(self.index):
-            memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(nbytes), 0)
+            memory: Any = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(nbytes), 0)
         return np.frombuffer(memory, np.uint8, nbytes)

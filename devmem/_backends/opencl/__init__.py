@@ -46,7 +46,7 @@ def is_queue(native: Any) -> bool:
     return isinstance(native, cl.CommandQueue)
 
 
-def open(key: Any, native: Any) -> OpenCLDevice:  # noqa: A001
+def open(key: Any, native: Any) -> OpenCLDevice:
     if is_queue(native):
         return OpenCLDevice(native.context, native, adopted=True)
     context = cl.Context([all_devices()[key]]) if native is None else native

@@ -35,7 +35,8 @@ class Array(pyopencl.array.Array):
     @classmethod
     def over(cls, grip: Grip, shape: tuple[int, ...], dtype: np.dtype[Any], allocator: Allocator) -> Self:
         handle, queue = grip.handle, grip.lease.check().queue
-        strides, step = [], dtype.itemsize
+        strides: list[int] = []
+        step = dtype.itemsize
         for length in reversed(shape):
             strides.insert(0, step)
             step *= max(length, 1)
@@ -59,12 +60,15 @@ class Array(pyopencl.array.Array):
         # Every operation reads this property just before it enqueues, but nothing passes on its queue:
         # not `queue=` on a method, a reduction or a kernel, nor the queue of the other operand.
         frame = sys._getframe(1)
-        if frame.f_code.co_filename.startswith(_PYOPENCL):
-            names = frame.f_locals
-            names[f"devmem {id(lease)}"] = handle  # Held to the end of that call, against a racing close.
+        file = frame.f_code.co_filename
+        if grip is None and file[:1] == "<" and self.queue is not None and __debug__:
+            return handle  # The common case: a generated kernel caller, which asserts the array's queue.
+        if file.startswith(_PYOPENCL):
+            names: Any = frame.f_locals
+            names[id(lease)] = handle  # Held to the end of that call, against a racing close.
             queue = names.get("queue") or getattr(names.get("repr_vec"), "queue", None)
-            if queue is not self.queue and isinstance(queue, cl.CommandQueue):
-                lease.use(lease.heap.device.lane(queue))
+            if isinstance(queue, cl.CommandQueue):
+                _used_on(lease, queue, again=queue is not self.queue)
         return handle
 
     @base_data.setter
@@ -72,10 +76,8 @@ class Array(pyopencl.array.Array):
         lease = self._lease = getattr(handle, "_devmem_lease", None)
         grip = self._grip = lease and lease.grip
         self._handle = handle if grip is None else None
-        if lease is not None and lease.lane is not None and self.queue not in (None, lease.lane.queue):
-            lane = lease.heap.device.lane(self.queue)
-            if lane not in (lease.others or ()):
-                lease.use(lane)
+        if lease is not None and self.queue is not None:
+            _used_on(lease, self.queue, again=False)
 
     def map_to_host(self, *args: Any, **kwargs: Any) -> Any:
         handle = self.base_data
@@ -83,6 +85,15 @@ class Array(pyopencl.array.Array):
         host = result[0] if isinstance(result, tuple) else result
         weakref.finalize(host, _unmap, host.base, handle).atexit = False
         return result
+
+
+def _used_on(lease: Lease, queue: cl.CommandQueue, *, again: bool) -> None:
+    """An array's own queue waits only the first time, or two queues could never overlap."""
+    own = lease.lane
+    if own is not None and queue is not own.queue:
+        lane = lease.heap.device.lane(queue)
+        if again or lane not in (lease.others or ()):
+            lease.use(lane)
 
 
 def _unmap(mapping: Any, handle: object) -> None:

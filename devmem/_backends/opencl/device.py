@@ -139,7 +139,7 @@ class OpenCLDevice(Device):
     def close(self) -> Callable[[], str | None] | None:
         probe = None if self._adopted or self.handle is None else cl.Context.from_int_ptr(self._address)
         self.handle = self._service = self._default = None
-        pyopencl.tools.clear_first_arg_caches()
+        pyopencl.tools.clear_first_arg_caches()  # type: ignore[no-untyped-call]
         return None if probe is None else partial(_still_pinned, probe, self.info.id)
 
 

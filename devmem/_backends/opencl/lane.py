@@ -43,10 +43,11 @@ class Queue(Lane):
         cl.enqueue_barrier(self.native, wait_for=[event.event])
 
     def upload(self, handle: Any, offset: int, host: NDArray[np.uint8]) -> None:
-        self._then(cl.enqueue_copy(self.native, handle, host, dst_offset=offset))
+        # Not a blocking copy, for which PoCL waits for all the other work on an out-of-order queue.
+        cl.enqueue_copy(self.native, handle, host, dst_offset=offset, is_blocking=False).wait()
 
     def download(self, host: NDArray[np.uint8], handle: Any, offset: int) -> None:
-        cl.enqueue_copy(self.native, host, handle, src_offset=offset)
+        cl.enqueue_copy(self.native, host, handle, src_offset=offset, is_blocking=False).wait()
 
     def fill(self, handle: Any, pattern: bytes, nbytes: int) -> None:
         self._then(cl.enqueue_fill_buffer(self.native, handle, np.frombuffer(pattern, np.uint8), 0, nbytes))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import pyopencl as cl
 
@@ -26,7 +26,7 @@ def all_devices() -> list[cl.Device]:
 
 def describe(device: cl.Device) -> DeviceInfo:
     while device not in all_devices():  # A sub-device shares its parent's memory.
-        device = device.get_info(cl.device_info.PARENT_DEVICE)
+        device = cast("cl.Device", device.get_info(cl.device_info.PARENT_DEVICE))
     index = all_devices().index(device)
     return DeviceInfo(
         f"opencl:{index}", device.name.strip(), device.global_mem_size, device.max_mem_alloc_size

@@ -1,0 +1,38 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+from .blocks cimport Block, Heap
+from .gate cimport Gate
+from .lease cimport Lease
+from .ledger cimport Tally
+from .places cimport Places
+
+cdef bint COMPILED
+cdef Gate gate
+cdef Places places
+cdef list debugging
+cdef object MAX_BYTES
+
+
+@cython.final
+cdef class Arena:
+    cdef readonly object context, supply
+    cdef readonly Heap heap
+    cdef readonly bint closed
+    cdef int64_t _rounding
+    cdef object _lane
+    cdef object __weakref__
+
+    cpdef lane(self, queue)
+    cdef take(self, Lease lease, lane, error)
+    @cython.locals(heap=Heap, tally=Tally, block=Block)
+    cpdef bint take_quickly(self, Lease lease) except -1
+
+
+@cython.final
+cdef class Allocator:
+    cdef Arena _arena
+    cdef object _lane, _queue, _reopen, _current_index, _error
+
+    @cython.locals(lease=Lease)
+    cdef _serve(self, Arena arena, lane, int64_t nbytes)

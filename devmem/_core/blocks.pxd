@@ -1,0 +1,77 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+from .ledger cimport Account
+
+
+@cython.final
+cdef class Segment:
+    cdef public object memory
+    cdef readonly int64_t size, number, users
+    cdef readonly bint small, shared
+    cdef public bint recurring
+    cdef public Block first
+    cdef readonly dict taken
+
+
+@cython.final
+cdef class Block:
+    cdef readonly Segment segment
+    cdef readonly int64_t offset, size
+    cdef Block before, after, below
+    cdef Shelf shelf
+    cdef public object lease, view
+    cdef object lane, fences, entry
+
+
+@cython.final
+cdef class Shelf:
+    cdef object lane
+    cdef int64_t size
+    cdef Block top
+
+
+@cython.final
+cdef class Heap:
+    cdef readonly object device, index, current_queue
+    cdef readonly Account account
+    cdef public bint caching
+    cdef public int64_t limit, reserved, in_use, peak
+    cdef readonly dict segments
+    cdef dict _quick, _pending
+    cdef list _large_keys
+    cdef tuple _free
+    cdef Shelf _shelf
+
+    @cython.locals(shelf=Shelf)
+    cdef _clear(self)
+    @cython.locals(shelf=Shelf, block=Block)
+    cpdef Block pop_quick(self, int64_t size, lane)
+    cdef bint push_quick(self, Block block) except -1
+    cdef void occupy(self, Block block, lease) noexcept
+    cdef void _vacate(self, Block block) noexcept
+    cpdef Block find(self, int64_t size, lane)
+    cdef give(self, Block block, lane, others)
+    @cython.locals(block=Block)
+    cpdef Block find_anywhere(self, int64_t size, lane, bint recurring_only)
+    @cython.locals(block=Block)
+    cpdef Block find_behind(self, int64_t size, lane)
+    cdef bint _suits(self, Segment segment, int64_t size) except -1
+    @cython.locals(block=Block, rows=list)
+    cdef Block _fit(self, int64_t size, lane)
+    cdef Block _cut(self, Block block, int64_t size, lane)
+    cdef _list(self, Block block)
+    cdef _unlist(self, Block block)
+    cdef Block _release(self, Block block)
+    cdef bint _joins(self, Block block, Block other) except -1
+    cdef _absorb(self, Block block, Block after)
+    @cython.locals(shelf=Shelf, block=Block)
+    cdef _flush(self, list keys)
+    @cython.locals(block=Block)
+    cdef _poll(self, int patience)
+    @cython.locals(block=Block)
+    cdef list _sweep(self, asking)
+    cdef bint _is_quiet(self, Segment segment, lane) except -1
+    cpdef drop(self, Segment segment)
+    @cython.locals(block=Block, gap=Block)
+    cdef _relink(self, Segment segment, fences)

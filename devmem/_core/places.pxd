@@ -1,0 +1,26 @@
+cimport cython
+
+from . cimport capi
+
+cdef bint COMPILED
+cdef int _OURS, _LIBRARY, _USERS
+cdef size_t _SLOTS
+
+
+@cython.final
+cdef class Place:
+    cdef readonly object code, file, line, function
+    cdef readonly int offset, origin
+    cdef public object tally
+
+
+@cython.final
+cdef class Places:
+    cdef Place _nowhere
+    cdef list _cache
+
+    @cython.locals(place=Place, offset=int)
+    cpdef Place caller(self, int depth)
+    cpdef Place user(self)
+    @cython.locals(place=Place, fallback=Place, offset=int, slot=size_t)
+    cdef Place _search(self, frame, int wanted)
