@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import math
+import statistics
 from collections import Counter, deque
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
@@ -20,6 +22,7 @@ _PART = 8
 _WINDOW = 5 * _PART
 _SCALES = 16  # Each is twice as coarse as the last, so the longest window has 1.3 million samples.
 _PACE = 0.75  # Of its earlier rate, below which a rise is levelling off.
+_SIGMAS = 4
 _MAX_IDLE_LINES = 1000
 
 
@@ -72,15 +75,16 @@ class _Series:
         # Noise, a sawtooth and a few steps do not lift the floor in every part, or not clear of the noise.
         if any(a >= b for a, b in itertools.pairwise([*floors, lows[-1]])):
             return
-        if floors[-1] <= max(highs[_PART : 2 * _PART]):
-            return
-        # A cache that is filling slows down or stalls. The first part is left out: it may be warm-up.
-        earlier = (floors[3] - floors[1]) / (2 * _PART)
-        if (lows[-1] - floors[3]) / (2 * _PART - 1) < _PACE * earlier:
+        if floors[-1] <= max(lows[_PART : 2 * _PART]) or _wanders(lows[_PART:], floors):
             return
         *stalls, current = [len(list(run)) for _, run in itertools.groupby(lows[_PART:])]
         # Within 40 samples, an uneven climb is as likely a cache with some hits. It waits for more.
         if current > max(stalls) or (scale == 0 and max(stalls) > 2):
+            return
+        # A cache that is filling slows down. An even climb is excused its first part, as warm-up.
+        first = 0 if max(stalls) > 2 else 1
+        earlier = (floors[3] - floors[first]) / ((3 - first) * _PART)
+        if (lows[-1] - floors[3]) / (2 * _PART - 1) < _PACE * earlier:
             return
         # A climb to a height from which the line fell before is another tooth, unless that was warm-up.
         is_recent = self._count - self._crest_at < _PART << scale
@@ -91,6 +95,15 @@ class _Series:
     def rate(self) -> float:
         """Bytes per sample if the line keeps growing, else 0."""
         return next((rate for _, (rate, floor) in sorted(self._verdicts.items()) if self.value >= floor), 0.0)
+
+
+def _wanders(values: tuple[int, ...], floors: list[int]) -> bool:
+    """Whether a climb with falls in it could be a random walk, such as the length of a work queue."""
+    steps = [b - a for a, b in itertools.pairwise(values)]
+    rises = [b - a for a, b in itertools.pairwise(floors)]
+    if min(steps) >= 0 or min(rises) > _PACE * max(rises):
+        return False
+    return sum(steps) < _SIGMAS * statistics.pstdev(steps) * math.sqrt(len(steps))
 
 
 def held_by_line(snapshot: Snapshot) -> Counter[Line]:

@@ -1,0 +1,1 @@
+"""`make bench`: devmem and its peers, measured in turn in one process."""

@@ -1,0 +1,206 @@
+"""What is particular to CuPy. Tests that need the stand-in's controls or a real GPU say so."""
+
+import os
+import threading
+from types import SimpleNamespace
+
+import cupy
+import numpy as np
+import pytest
+
+import devmem
+from devmem._backends import meters
+from tests import standin
+from tests.support import GiB, KiB, MiB, held, here, run
+
+pytestmark = [pytest.mark.only("cuda"), pytest.mark.usefixtures("backend")]
+on_standin = pytest.mark.skipif(not standin.loaded(), reason="needs the stand-in's controls")
+on_gpu = pytest.mark.skipif(standin.loaded(), reason="needs kernels to compute")
+two_devices = pytest.mark.skipif(cupy.cuda.runtime.getDeviceCount() < 2, reason="needs a second GPU")
+
+TWICE = 'extern "C" __global__ void twice(float *x) { x[threadIdx.x] *= 2; }'
+
+
+@on_standin
+def test_transfers_launch_no_kernel_and_raw_kernels_take_data():
+    before = standin.counters().launches
+    with devmem.zeros(3, np.float32) as a, devmem.alloc(3, np.float32) as b:
+        a.fill(1.5)
+        b.copy_from(a)
+        assert b.get().tolist() == [1.5] * 3 and standin.counters().launches == before
+        cupy.RawKernel(TWICE, "twice")((1,), (3,), (b.data,))
+    assert standin.counters().launches == before + 1
+
+
+@on_gpu
+def test_kernels_compute_on_data_and_array():
+    with devmem.to_device([1, 2, 3], np.float32) as buf:
+        cupy.RawKernel(TWICE, "twice")((1,), (3,), (buf.data,))
+        assert (buf.array + 1).get().tolist() == [3, 5, 7] and cupy.add(buf, buf).get().tolist() == [4, 8, 12]
+
+
+@on_gpu
+def test_trim_empties_the_fft_plan_cache():
+    cupy.fft.fft(cupy.ones(4096))
+    devmem.trim()
+    assert cupy.fft.config.get_plan_cache().get_curr_size() == 0
+
+
+@pytest.mark.parametrize(
+    "take", [lambda b: b.array[1:], cupy.from_dlpack, cupy.asarray, lambda b: b.__dlpack__()]
+)
+def test_what_outlives_a_buffer_keeps_its_data_through_release_all(rig, take):
+    before = rig.driver_bytes()
+    buf, line = devmem.to_device(np.full(8 * MiB, 7, np.uint8)), here()
+    taken = take(buf)
+    buf.close()
+    devmem.release_all()
+    with devmem.zeros(8 * MiB, np.uint8):
+        assert not isinstance(taken, cupy.ndarray) or (taken.get() == 7).all()
+    devmem.trim()
+    assert held() == (0, 8 * MiB) and line in str(devmem.snapshot())
+    del taken
+    assert devmem.snapshot().reserved_bytes == 0 and rig.driver_bytes() - before < 4 * MiB
+
+
+def test_only_the_array_has_the_cuda_array_interface():
+    with devmem.alloc(4) as buf:
+        assert not hasattr(buf, "__cuda_array_interface__") and buf.__dlpack_device__() == (2, 0)
+        assert buf.array.__cuda_array_interface__["data"][0] == buf.data.ptr
+
+
+def test_a_dlpack_consumers_stream_is_ordered_both_ways(rig):
+    own, consumer = rig.queue(), rig.queue()
+    with own, devmem.to_device(np.zeros(KiB, np.uint8)) as buf:
+        rig.write_late(own, buf.data, 5, KiB)
+        buf.__dlpack__(stream=consumer.ptr)
+        assert (rig.read(consumer, buf.data, KiB) == 5).all()
+        release = rig.write_late(consumer, buf.data, 0xEE, KiB)
+    with own, devmem.to_device(np.ones(KiB, np.uint8)) as new:
+        release()
+        consumer.synchronize()
+        assert (new.get() == 1).all()
+
+
+@pytest.mark.parametrize("current_at", ["data", "close"])
+def test_the_current_stream_counts_as_used(rig, current_at):
+    own, other = rig.queue(), rig.queue()
+    with own:
+        buf = devmem.alloc(KiB)
+        with other if current_at == "data" else own:
+            release = rig.write_late(other, buf.data, 0xEE, KiB)
+        with other if current_at == "close" else own:
+            buf.close()
+        with devmem.to_device(np.ones(KiB, np.uint8)) as new:
+            release()
+            other.synchronize()
+            assert new.queue is own and (new.get() == 1).all()
+
+
+def test_a_per_thread_streams_buffer_may_close_in_another_thread(rig):
+    with cupy.cuda.Stream.ptds as own:
+        buf = devmem.alloc(KiB)
+        release = rig.write_late(own, buf.data, 0xEE, KiB)
+    thread = threading.Thread(target=buf.close)
+    thread.start()
+    thread.join()
+    with rig.queue(), devmem.to_device(np.ones(KiB, np.uint8)) as new:
+        release()
+        own.synchronize()
+        assert (new.get() == 1).all()
+
+
+@two_devices
+def test_set_allocator_covers_every_device_before_and_after_release_all():
+    previous, from_cupy = cupy.cuda.get_allocator(), cupy.get_default_memory_pool().total_bytes()
+    cupy.cuda.set_allocator(devmem.context().pool.allocator)
+    try:
+        for _ in range(2):
+            for index in (0, 1):
+                with cupy.cuda.Device(index):
+                    array, line = cupy.asarray(np.arange(4)), here()
+                    (site,) = devmem.snapshot().devices[f"cuda:{index}"].sites
+                    assert line in str(site) and site.live_bytes == 32
+                    assert cupy.cuda.runtime.pointerGetAttributes(array.data.ptr).device == index
+                    assert array.get().tolist() == [0, 1, 2, 3] and cupy.empty(0).size == 0
+                    del array
+            devmem.release_all()
+    finally:
+        cupy.cuda.set_allocator(previous)
+    assert cupy.get_default_memory_pool().total_bytes() <= from_cupy
+
+
+@two_devices
+def test_plain_cuda_follows_cupy_and_calls_leave_its_state_alone():
+    with cupy.cuda.Device(1):
+        far = devmem.to_device([1.5, 2.5])
+        assert far.context is devmem.context("cuda") is devmem.context("cuda:1")
+    with cupy.cuda.Stream() as stream, devmem.alloc(2, float) as near:
+        calls = [
+            lambda: near.copy_from(far), lambda: far.fill(0.5), far.get, lambda: far.array,
+            far.context.synchronize, far.close, devmem.trim, devmem.snapshot,
+        ]  # fmt: skip
+        for call in calls:
+            call()
+            assert cupy.cuda.Device().id == 0 and cupy.cuda.get_current_stream() is stream
+        assert near.get().tolist() == [1.5, 2.5]
+        with devmem.context("cuda:1"):
+            assert cupy.cuda.Device().id == 1
+        assert cupy.cuda.Device().id == 0
+
+
+def test_an_index_in_the_environment_points_to_cuda_visible_devices(monkeypatch):
+    monkeypatch.setenv("DEVMEM_DEVICE", "cuda:1")
+    with pytest.raises(devmem.NoDeviceError, match="CUDA_VISIBLE_DEVICES=1"):
+        devmem.alloc(1)
+
+
+def test_trim_empties_cupys_own_pools():
+    cupy.empty(4 * MiB, np.uint8)
+    cupy.cuda.alloc_pinned_memory(MiB)
+    assert devmem.trim() == 4 * MiB
+    assert cupy.get_default_memory_pool().total_bytes() == 0
+    assert cupy.get_default_pinned_memory_pool().n_free_blocks() == 0
+
+
+@on_standin
+def test_a_full_driver_empties_cupys_cache_before_giving_up():
+    devmem.context()
+    standin.set_capacity(standin.counters().used[0] + 64 * MiB)
+    try:
+        cupy.empty(48 * MiB, np.uint8)
+        with devmem.alloc(48 * MiB), pytest.raises(devmem.OutOfMemoryError, match="the driver is full"):
+            devmem.alloc(48 * MiB)
+    finally:
+        standin.set_capacity(8 * GiB)
+
+
+@on_standin
+def test_after_a_sticky_error_the_users_exception_comes_through():
+    run("""
+        import cupy, devmem, pytest
+        from tests import standin
+        with pytest.raises(KeyError), devmem.context("cuda:1"), devmem.Pool(), devmem.scope():
+            with devmem.zeros(8, "u1") as buf:
+                buf.used_on(cupy.cuda.Stream())
+                other = devmem.alloc(2**20)
+                standin.set_sticky(700)
+                raise KeyError
+        assert devmem.release_all().live_bytes == 0
+        standin.set_sticky(0)
+    """)
+
+
+def test_untracked_bytes_are_nvmls_figure_less_what_is_known(monkeypatch):
+    processes = [SimpleNamespace(pid=os.getpid() + 1, usedGpuMemory=GiB)]
+    nvml = SimpleNamespace(
+        nvmlDeviceGetHandleByPciBusId=str, nvmlDeviceGetComputeRunningProcesses=lambda _: processes
+    )
+    monkeypatch.setattr(meters, "_nvml", lambda: nvml)
+    cupy.empty(4 * MiB, np.uint8)
+    with devmem.alloc(16 * MiB):
+        assert devmem.snapshot().devices["cuda:0"].untracked_bytes is None
+        processes.append(SimpleNamespace(pid=os.getpid(), usedGpuMemory=100 * MiB))
+        assert devmem.snapshot().devices["cuda:0"].untracked_bytes == 80 * MiB
+        processes[1].usedGpuMemory = None
+        assert devmem.snapshot().devices["cuda:0"].untracked_bytes is None
