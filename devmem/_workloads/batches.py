@@ -11,7 +11,7 @@ from .._api import alloc
 from .._core.errors import ReleasedError
 from .._registry import current_arena
 from .arguments import positive
-from .readahead import Stage
+from .readahead import ReadAhead
 from .sources import rows_of
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class Pass:
         self._length = sources[0].shape[0]
         self._position = 0
         self._files = ExitStack()
-        self._stages: list[Stage] = []
+        self._reader: ReadAhead | None = None
         self._buffers: list[Buffer[Any]] = []
         self._scope: dict[Lease, None] = {}  # What `detach()` takes a batch out of.
         self.closed = False
@@ -78,27 +78,26 @@ class Pass:
             buffer = alloc((stop - start, *source.shape[1:]), source.dtype, queue=self._queue)
             self._buffers.append(buffer)
             buffer._lease.move_to(self._scope)
-        if not self._stages:
-            self._begin(stop)
+        reader = self._reader or self._begin(stop)
+        # Before the wait, so that a reader that is behind goes from one batch straight to the next.
+        if stop < self._length:
+            reader.request(stop, min(stop + self._rows, self._length))
         try:
-            arrays = self._stages[0].result()
+            arrays = reader.take()
         except StopIteration as error:
             raise RuntimeError("a source raised StopIteration before its last row.") from error
-        if stop < self._length:
-            self._stages.reverse()
-            self._stages[0].start(stop, min(stop + self._rows, self._length))
         for buffer, array in zip(self._buffers, arrays, strict=True):
             buffer.set(array)
         self._position = stop
 
-    def _begin(self, rows: int) -> None:
-        readers = []
+    def _begin(self, rows: int) -> ReadAhead:
+        opened = []
         for source in self._sources:
-            readers.append(source.open())
-            self._files.callback(readers[-1].close)
-        device = current_arena(self._queue).heap.device
-        self._stages = [Stage(readers, rows, device) for _ in range(1 if rows == self._length else 2)]
-        self._stages[0].start(0, rows)
+            opened.append(source.open())
+            self._files.callback(opened[-1].close)
+        self._reader = ReadAhead(opened, rows, current_arena(self._queue).heap.device)
+        self._reader.request(0, rows)
+        return self._reader
 
     def _close_batch(self) -> None:
         while self._buffers:
@@ -112,8 +111,9 @@ class Pass:
             try:
                 self._close_batch()
             finally:
-                while self._stages:
-                    self._stages.pop().close(timeout)
+                reader, self._reader = self._reader, None
+                if reader is not None:
+                    reader.close(timeout)
 
     def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
         if is_finalizing():

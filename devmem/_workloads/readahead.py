@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
+from collections import deque
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,72 +18,124 @@ if TYPE_CHECKING:
 _WORTH_A_THREAD = 512 << 10  # Fewer bytes are copied in the time that it takes to hand them over.
 
 
-class Stage:
-    """Host memory for one batch of each source, and the read that fills it.
+class Read:
+    """One batch of each source. A failure waits until it is asked for, so no earlier batch is lost."""
 
-    Each read has a thread of its own, so none is left idle for the interpreter to wait for at exit.
+    def __init__(self, start: int) -> None:
+        self.start = start
+        self.arrays: list[NDArray[Any]] = []
+        self.unread: list[tuple[Rows, NDArray[Any]]] = []
+        self.error: BaseException | None = None
+        self.done: threading.Event | None = None
+
+    def run(self, kept: type[BaseException]) -> None:
+        for source, rows in self.unread:
+            try:
+                source.read(self.start, rows)
+            except kept as error:
+                error.add_note(
+                    f"while reading rows {self.start} to {self.start + len(rows)} of {source.name}"
+                )
+                self.error = error
+                return
+
+
+class ReadAhead:
+    """Reads into two sets of host arrays in turn. A set is overwritten by the next `request` but one.
+
+    The thread ends whenever it has nothing to read, so none is left idle for the interpreter to wait for.
     """
 
     def __init__(self, sources: list[Rows], rows: int, device: Device) -> None:
         self._sources = sources
-        self._arrays: list[NDArray[Any]] = []
-        self._error: BaseException | None = None
-        self._thread: threading.Thread | None = None
-        sizes = [rows * math.prod(source.shape[1:]) * source.dtype.itemsize for source in sources]
-        self._small = sum(sizes) < _WORTH_A_THREAD and all(source.local for source in sources)
-        self._memory: list[NDArray[Any]] = []
+        self._rows = rows
+        self._device = device
+        self._sizes = [rows * math.prod(source.shape[1:]) * source.dtype.itemsize for source in sources]
+        self._small = sum(self._sizes) < _WORTH_A_THREAD and all(source.local for source in sources)
         self._pinned = False
-        for source, nbytes in zip(sources, sizes, strict=True):
-            shape, pinned = (rows, *source.shape[1:]), _page_locked(device, nbytes)
-            self._pinned |= pinned is not None
-            self._memory.append(np.ndarray(shape, source.dtype, pinned))
+        self._stages: list[list[NDArray[Any]]] = []
+        self._requested: deque[Read] = deque()
+        self._backlog: deque[Read] = deque()
+        self._lock = threading.Lock()
+        self._working = self._stopped = False
+        self._thread: threading.Thread | None = None
 
-    def start(self, start: int, stop: int) -> None:
-        self._arrays = []
-        unread = []
-        for source, memory in zip(self._sources, self._memory, strict=True):
+    def request(self, start: int, stop: int) -> None:
+        if len(self._stages) < 2:
+            self._stages.insert(0, self._new_stage())
+        else:
+            self._stages.reverse()
+        read = Read(start)
+        for source, memory in zip(self._sources, self._stages[0], strict=True):
             rows = None if self._pinned and not self._small else source.view(start, stop)
             if rows is None:
                 rows = memory[: stop - start]
-                unread += [(source, rows)] if rows.nbytes else []
-            self._arrays.append(rows)
-        if unread and not self._small:
-            thread = threading.Thread(target=self._read, args=(start, unread), name="devmem-batches")
-            try:
-                thread.start()
-            except RuntimeError:  # The interpreter is exiting, or has run out of threads.
-                pass
-            else:
-                self._thread = thread
-                return
-        self._read(start, unread, Exception)
+                read.unread += [(source, rows)] if rows.nbytes else []
+            read.arrays.append(rows)
+        self._requested.append(read)
+        if self._small:
+            read.run(Exception)
+        elif read.unread:
+            self._hand_over(read)
 
-    def _read(
-        self, start: int, unread: list[tuple[Rows, NDArray[Any]]], kept: type[BaseException] = BaseException
-    ) -> None:
-        """A failure is kept until its batch is asked for, so that the batches before it are not lost."""
+    def _new_stage(self) -> list[NDArray[Any]]:
+        stage: list[NDArray[Any]] = []
+        for source, nbytes in zip(self._sources, self._sizes, strict=True):
+            pinned = _page_locked(self._device, nbytes)
+            self._pinned |= pinned is not None
+            stage.append(np.ndarray((self._rows, *source.shape[1:]), source.dtype, pinned))
+        return stage
+
+    def _hand_over(self, read: Read) -> None:
+        read.done = threading.Event()
+        with self._lock:
+            self._backlog.append(read)
+            was_working, self._working = self._working, True
+        if was_working:
+            return
+        self._join(None)
+        self._thread = threading.Thread(target=self._work, name="devmem-batches")
         try:
-            for source, rows in unread:
-                source.read(start, rows)
-        except kept as error:
-            error.add_note(f"while reading rows {start} to {start + len(rows)} of {source.name}")
-            self._error = error
+            self._thread.start()
+        except RuntimeError:  # The interpreter is exiting, or has run out of threads.
+            self._work(Exception)
 
-    def result(self) -> list[NDArray[Any]]:
-        self.wait(None)
-        if self._error is not None:
-            raise self._error
-        return self._arrays
+    def _work(self, kept: type[BaseException] = BaseException) -> None:
+        while True:
+            with self._lock:
+                if not self._backlog:
+                    self._working = False
+                    return
+                read = self._backlog.popleft()
+            if not self._stopped:
+                read.run(kept)
+            if read.error is not None:
+                self._stopped = True
+            assert read.done is not None
+            read.done.set()
 
-    def wait(self, timeout: float | None) -> None:
-        thread = self._thread
-        if thread is not None and thread is not threading.current_thread():
-            thread.join(timeout)
-        self._thread = None
+    def take(self) -> list[NDArray[Any]]:
+        """The arrays of the oldest request, once they are filled."""
+        read = self._requested.popleft()
+        if read.done is not None:
+            read.done.wait()
+        if read.error is None:
+            return read.arrays
+        try:
+            raise read.error
+        finally:  # The traceback holds `read`, and a cycle would keep the staging memory.
+            read.error = None
 
     def close(self, timeout: float | None) -> None:
-        self.wait(timeout)
-        self._error, self._arrays, self._memory = None, [], []
+        self._stopped = True
+        self._join(timeout)
+        self._requested.clear()
+        self._stages = []
+
+    def _join(self, timeout: float | None) -> None:
+        thread = self._thread
+        if thread is not None and thread.is_alive() and thread is not threading.current_thread():
+            thread.join(timeout)
 
 
 def _page_locked(device: Device, nbytes: int) -> NDArray[np.uint8] | None:
