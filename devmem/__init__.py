@@ -19,8 +19,11 @@ from ._core.leaks import debug
 from ._core.pool import Pool
 from ._core.record import Borrowed, Record, close
 from ._core.scope import Scope, scope, scoped
+from ._diagnostics.guards import no_leaks, watch
+from ._diagnostics.holders import why
 from ._diagnostics.report import report
 from ._diagnostics.snapshot import Site, Snapshot, snapshot
+from ._install import install
 from ._registry import context, devices, release_all, trim
 from ._workloads.batches import batches
 from ._workloads.share import share
@@ -52,7 +55,9 @@ __all__ = [
     "context",
     "debug",
     "devices",
+    "install",
     "isolated",
+    "no_leaks",
     "release_all",
     "report",
     "scope",
@@ -61,5 +66,7 @@ __all__ = [
     "snapshot",
     "to_device",
     "trim",
+    "watch",
+    "why",
     "zeros",
 ]

@@ -13,6 +13,7 @@ import pytest
 import devmem
 from tests import standin
 from tests.rigs import RIGS
+from tests.support import ROOT
 
 _HAS_GPU = """
 import ctypes
@@ -35,7 +36,7 @@ def pytest_configure(config):
     # Large frees go straight back to the system, so that RSS measures PoCL's memory.
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "131072"
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 131072)
-    paths = [os.environ.get("PYTHONPATH"), str(Path(devmem.__file__).parent.parent)]
+    paths = [os.environ.get("PYTHONPATH"), str(Path(devmem.__file__).parent.parent), str(ROOT)]
     if subprocess.run([sys.executable, "-c", _HAS_GPU], capture_output=True, check=False).returncode:
         if config.getoption("--require-gpu"):
             raise pytest.UsageError("--require-gpu: the NVIDIA driver lists no device")

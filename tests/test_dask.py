@@ -49,6 +49,7 @@ def test_a_cluster_is_limited_tracked_merged_and_released(backend):
         assert devmem.dask.snapshot(client).context_count == 1
 
         for future in on_each(client, keep, 33 * MiB):
+            assert isinstance(future.exception(), devmem.OutOfMemoryError)
             assert "32.0 MiB limit" in str(future.exception())
         client.gather(on_each(client, keep, 3 * MiB))
         client.gather(on_each(client, keep_from_the_library, 1 * MiB))

@@ -44,6 +44,9 @@ class Backend(Protocol):
     def aliases(self, device: Any) -> list[Hashable]:
         """The keys of an open device's own native objects."""
 
+    def pooled_bytes(self) -> int:
+        """The bytes in use from the library's own default pool, on its current device."""
+
     def trim_caches(self) -> int:
         """Empty the library's own caches on every device, and return the device bytes given back."""
 
@@ -57,13 +60,13 @@ def load(name: str) -> Backend:
         missing = isinstance(error, ModuleNotFoundError) and error.name == LIBRARIES[name]
         reason = "is not installed" if missing else f"fails to import ({_one_line(error)})"
         raise NoDeviceError(f"{name}: {LIBRARIES[name]} {reason}. {REMEDIES[name]}") from error
-    gate.driver_loaded = True
     return cast("Backend", backend)
 
 
 def list_devices(name: str) -> list[DeviceInfo]:
     """A back end's devices: at least one, or `NoDeviceError` with the reason and the remedy."""
     backend = load(name)
+    gate.driver_loaded = True
     try:
         found = backend.devices()
     except Exception as error:

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import functools
 import os
+from contextlib import suppress
 from typing import Any
 
 import psutil
+
+
+_process = functools.lru_cache(1)(psutil.Process)
 
 
 class ResidentMeter:
     """A CPU device's memory is the process's own."""
 
     def process_bytes(self) -> int | None:
-        return int(psutil.Process().memory_info().rss)
+        return int(_process(os.getpid()).memory_info().rss)
 
 
 RESIDENT = ResidentMeter()
@@ -56,3 +60,13 @@ class NvidiaMeter:
 def nvidia_meter(domain: int, bus: int, slot: int) -> NvidiaMeter:
     """One meter per card, as CUDA and OpenCL on the same card share NVML's figure."""
     return NvidiaMeter(f"{domain:08x}:{bus:02x}:{slot:02x}.0")
+
+
+def all_nvidia_bytes() -> int:
+    """NVML's figure over every card, also those that the program uses without telling devmem."""
+    nvml, total = _nvml(), 0
+    with suppress(Exception):
+        for index in range(nvml.nvmlDeviceGetCount() if nvml else 0):
+            card = nvml.nvmlDeviceGetPciInfo(nvml.nvmlDeviceGetHandleByIndex(index))
+            total += nvidia_meter(card.domain, card.bus, card.device).process_bytes() or 0
+    return total

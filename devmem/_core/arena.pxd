@@ -4,11 +4,12 @@ from libc.stdint cimport int64_t
 from .blocks cimport Block, Heap
 from .gate cimport Gate
 from .lease cimport Lease
-from .ledger cimport Tally
+from .ledger cimport Ledger, Tally
 from .places cimport Places
 
 cdef bint COMPILED
 cdef Gate gate
+cdef Ledger ledger
 cdef Places places
 cdef list debugging
 cdef object MAX_BYTES

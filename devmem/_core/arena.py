@@ -9,6 +9,7 @@ from .errors import OutOfMemoryError, ReleasedError
 from .gate import COMPILED, gate
 from .leaks import capture_stack, debugging
 from .lease import Lease
+from .ledger import ledger
 from .places import places
 from .sizes import MAX_BYTES, layout
 from .supply import Supply
@@ -65,6 +66,8 @@ class Arena:
         ):
             gate.check_fork()
             self.supply.serve(lease, lane, (lease.nbytes + self._rounding) & ~self._rounding, error)
+        if ledger.observer is not None:
+            ledger.observe(lease.place)
 
     def take_quickly(self, lease: Lease) -> bool:
         heap, lane = self.heap, lease.lane

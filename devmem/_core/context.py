@@ -45,7 +45,9 @@ class Context(Source):
         self._account = ledger.account(device.info.id, device.info.total_bytes, device.meter)
         self._arenas: weakref.WeakValueDictionary[int, Arena] = weakref.WeakValueDictionary()
         self._pool = self._default_pool()
-        self._account.contexts[id(self)] = None
+        self._account.contexts[id(self)] = device.native_key
+        if not device.adopted:
+            self._account.count_context()
 
     def _default_pool(self) -> Pool:
         return Pool._default(

@@ -15,6 +15,10 @@ class OutOfMemoryError(DevmemError, MemoryError):
     The pool stays usable.
     """
 
+    def __reduce__(self) -> tuple[object, ...]:
+        # With the inherited one, tblib (and so Dask) rebuilds it by a `__new__` that MemoryError refuses.
+        return type(self), self.args, self.__dict__
+
 
 class ReleasedError(DevmemError, ValueError):
     """A buffer, array, pool or context was used after it closed."""

@@ -221,11 +221,11 @@ class Lease:
 
     def settle(self) -> None:
         block, lane = self.block, self.lane
-        if block is None or block.lease is not self:
+        if block is None or block.lease is not self or self.tally is None:  # Over, or it never began.
             self.block = self.owner = self.hold = self.lane = self.others = None
             self.move_to(None)
             return
-        assert lane is not None and self.tally is not None
+        assert lane is not None
         leaked = False
         if self.closed_at is not None:
             self._revoke()

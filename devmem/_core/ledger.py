@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from . import capi
@@ -10,6 +11,8 @@ from .gate import COMPILED, gate
 from .places import places
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from .backend import Meter
     from .places import Place
 
@@ -81,10 +84,19 @@ class Account:
         self.in_use = self.peak = self.reserved = 0
         self.leaked_count = self.driver_allocs = 0
         self.heaps: dict[Any, None] = {}
-        self.contexts: dict[object, None] = {}  # A key for each context that is open on the device.
+        self.contexts: dict[object, object] = {}  # By each object that holds one open, the native context.
+        self.contexts_made: Counter[str] = Counter()  # By source line.
         self.departures: list[Any] = []
         self._lines: dict[tuple[str, int, str], dict[str | None, Tally]] = {}
         self._prune_at = _IDLE_LINES
+
+    def count_context(self) -> None:
+        line = str(places.user())
+        self.contexts_made[line if len(self.contexts_made) < _IDLE_LINES else "other lines"] += 1
+
+    def held_at(self, place: Place) -> int:
+        rows = self._lines.get((place.file, place.line, place.function), {})
+        return sum([row.live_bytes + row.retained_bytes + row.external_bytes for row in list(rows.values())])
 
     def cached_tally(self, place: Place, label: str | None) -> Tally | None:
         tally: Tally | None = place.tally
@@ -138,6 +150,8 @@ class Sighting:
             self._enter(tally)
         else:
             gate.submit(self, True)
+        if _ledger.observer is not None:
+            _ledger.observe(self.place)
 
     def __call__(self, dead: object) -> None:
         self.end()
@@ -184,9 +198,17 @@ class Ledger:
         self.sightings: dict[Sighting, None] = {}
         self.gauges: dict[Gauge, None] = {}
         self.in_use = self.peak = self.external = self.high = self.serial = 0
+        # Told of an allocation at a place, it returns how many more may pass there before it is told again.
+        self.observer: Callable[[Place], int] | None = None
+
+    def observe(self, place: Place) -> None:
+        place.countdown -= 1
+        if place.countdown <= 0 and self.observer is not None and not gate.entered():
+            place.countdown = self.observer(place)
 
     def account(self, device_id: str, capacity: int, meter: Meter | None) -> Account:
-        return self.accounts.setdefault(device_id, Account(device_id, capacity, meter))
+        known = self.accounts.get(device_id)
+        return known or self.accounts.setdefault(device_id, Account(device_id, capacity, meter))
 
     def attach(self, gauge: Gauge) -> None:
         self.read(gauge)

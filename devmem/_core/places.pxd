@@ -3,7 +3,7 @@ cimport cython
 from . cimport capi
 
 cdef bint COMPILED
-cdef int _OURS, _LIBRARY, _USERS
+cdef int _OURS, _PLUMBING, _LIBRARY, _USERS
 cdef size_t _SLOTS
 
 
@@ -12,6 +12,7 @@ cdef class Place:
     cdef readonly object code, file, line, function
     cdef readonly int offset, origin
     cdef public object tally
+    cdef public int countdown
 
 
 @cython.final

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-import site
-import sys
+import re
 import sysconfig
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -15,13 +14,11 @@ from .gate import COMPILED
 if TYPE_CHECKING:
     from types import FrameType
 
-_OURS, _LIBRARY, _USERS = 0, 1, 2
+# Whose file a frame is in, from the least to the most telling.
+_OURS, _PLUMBING, _LIBRARY, _USERS = 0, 1, 2, 3
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_INSTALLED = tuple(
-    os.path.join(path, "")
-    for path in (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
-    if path != sys.prefix  # Windows lists the prefix, and projects live under it.
-)
+_STANDARD = ("<frozen ", *[sysconfig.get_path(name) + os.sep for name in ("stdlib", "scripts")])
+_INSTALLED = re.compile(r"[\\/](?:site|dist)-packages[\\/](cupy|cupyx|pyopencl|)")
 _SLOTS = 4096
 
 
@@ -34,8 +31,9 @@ class Place:
         self.file = frame.f_code.co_filename if frame else "<unknown>"
         self.line = (frame.f_lineno or 0) if frame else 0
         self.function = frame.f_code.co_name if frame else "<unknown>"
-        self.origin = _origin(self.file)
+        self.origin = _origin(self.file) if frame else _OURS
         self.tally: Any = None  # The ledger's row for the last allocation made here.
+        self.countdown = 0  # Allocations until the ledger's observer is next told of one.
 
     def __str__(self) -> str:
         return describe(self.file, self.line, self.function)
@@ -44,8 +42,9 @@ class Place:
 def _origin(file: str) -> int:
     if file.startswith(_PACKAGE):
         return _OURS
-    installed = file.startswith((*_INSTALLED, "<frozen ")) or f"{os.sep}site-packages{os.sep}" in file
-    return _LIBRARY if installed else _USERS
+    if installed := _INSTALLED.search(file):
+        return _PLUMBING if installed[1] else _LIBRARY
+    return _PLUMBING if file.startswith(_STANDARD) else _USERS
 
 
 def is_users_file(file: str) -> bool:
@@ -79,10 +78,10 @@ class Places:
             place: Place = self._cache[((capi.address(code) >> 4) + offset) & (_SLOTS - 1)]
             if place.code is code and place.offset == offset and place.origin != _OURS:
                 return place
-        return self._search(frame, _LIBRARY)
+        return self._search(frame, _PLUMBING)
 
     def user(self) -> Place:
-        """The nearest line outside the standard library and installed packages, else devmem's caller."""
+        """The nearest line outside the standard library and installed packages, or else the next best."""
         return self._search(capi.frame_above(0), _USERS)
 
     def _search(self, frame: Any, wanted: int) -> Place:
@@ -95,7 +94,7 @@ class Places:
                 place = self._cache[slot] = Place(frame)
             if place.origin >= wanted:
                 return place
-            if place.origin == _LIBRARY and fallback is self._nowhere:
+            if place.origin > fallback.origin:
                 fallback = place
             frame = capi.parent_of(frame)
         return fallback

@@ -42,7 +42,7 @@ class Growth:
         )
 
 
-class _Series:
+class Series:
     """One line's history: at each scale, the least and the most it held in the last 40 spans."""
 
     def __init__(self) -> None:
@@ -117,14 +117,14 @@ class Trends:
     """Takes a snapshot at each step of a loop."""
 
     def __init__(self) -> None:
-        self._series: dict[Line, _Series] = {}
+        self._series: dict[Line, Series] = {}
         self._started = False
 
     def add(self, snapshot: Snapshot) -> list[Growth]:
         """Take a sample, and return the lines that keep growing, fastest first."""
         held = held_by_line(snapshot)
         for line in held.keys() - self._series.keys():
-            self._series[line] = _Series()
+            self._series[line] = Series()
             if self._started:
                 self._series[line].add(0)
         self._started = True
@@ -134,7 +134,7 @@ class Trends:
         for line, series in list(self._series.items()):
             series.add(held[line])
             if rate := series.rate():
-                found.append(Growth(line, series.value, rate, _room(snapshot, line)))
+                found.append(Growth(line, series.value, rate, room_for(snapshot, line)))
         return sorted(found, key=lambda growth: -growth.rate)
 
     def forget_idle(self, snapshot: Snapshot) -> None:
@@ -142,7 +142,7 @@ class Trends:
             del self._series[line]
 
 
-def _room(snapshot: Snapshot, line: Line) -> int | None:
+def room_for(snapshot: Snapshot, line: Line) -> int | None:
     """The bytes left before a line's memory meets its device's size or its pool's limit."""
     rooms = []
     for name, device in snapshot.devices.items():

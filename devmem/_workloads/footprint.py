@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import gc
-import sys
 from contextlib import suppress
 
 import psutil
 
-from .._backends import meters
+from .. import _backends
+from .._backends.meters import all_nvidia_bytes
 from .._diagnostics.snapshot import books
 from .._registry import trim
 from .share import evict_shares
@@ -28,25 +28,12 @@ def _process_bytes() -> int:
 def _library_bytes() -> int:
     """What devmem and CuPy's pool hold on devices. It is all there is to see where NVML will not say."""
     now = books()
-    in_cupy = 0
-    if (cupy := sys.modules.get("cupy")) is not None:
-        with suppress(Exception):  # CuPy has no driver.
-            in_cupy = cupy.get_default_memory_pool().used_bytes()
-    return now.live_bytes + now.retained_bytes + max(now.external_bytes, in_cupy)
-
-
-def _driver_bytes() -> int:
-    """NVML's figure over every card, as a task may use one without telling devmem."""
-    nvml, total = meters._nvml(), 0
-    with suppress(Exception):
-        for index in range(nvml.nvmlDeviceGetCount() if nvml else 0):
-            card = nvml.nvmlDeviceGetPciInfo(nvml.nvmlDeviceGetHandleByIndex(index))
-            total += meters.nvidia_meter(card.domain, card.bus, card.device).process_bytes() or 0
-    return total
+    in_libraries = sum(_backends.load(name).pooled_bytes() for name in _backends.imported())
+    return now.live_bytes + now.retained_bytes + max(now.external_bytes, in_libraries)
 
 
 def _read() -> list[int]:
-    return [_process_bytes(), _library_bytes(), _driver_bytes()]
+    return [_process_bytes(), _library_bytes(), all_nvidia_bytes()]
 
 
 def _read_tidied() -> list[int]:

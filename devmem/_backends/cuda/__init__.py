@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import cupy
 from cupy.cuda import runtime
 
+from ..._core.gate import gate
 from .device import CudaDevice, describe, trim_library
 from .lane import is_stream
 
@@ -44,21 +45,34 @@ def aliases(device: CudaDevice) -> list[Hashable]:
     return []
 
 
-def _has_context(index: int) -> bool:
-    """False if the device was never used. Switching to it would make a context of some hundred MiB."""
+def _devices_in_use() -> list[int]:
+    """Asks the driver directly: the runtime would start it, and make a context on each device it visits."""
     try:
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
-        return True
-    device, flags, active = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int(1)
-    if not driver.cuDeviceGet(ctypes.byref(device), index):
-        driver.cuDevicePrimaryCtxGetState(device, ctypes.byref(flags), ctypes.byref(active))
-    return bool(active.value)
+        return _devices_by_runtime()
+    count, device, flags, active = ctypes.c_int(), ctypes.c_int(), ctypes.c_uint(), ctypes.c_int()
+    if driver.cuDeviceGetCount(ctypes.byref(count)):  # The driver has not been started.
+        return _devices_by_runtime() if gate.driver_loaded else []
+    return [
+        index
+        for index in range(count.value)
+        if not driver.cuDeviceGet(ctypes.byref(device), index)
+        and not driver.cuDevicePrimaryCtxGetState(device, ctypes.byref(flags), ctypes.byref(active))
+        and active.value
+    ]
+
+
+def _devices_by_runtime() -> list[int]:
+    try:
+        return list(range(runtime.getDeviceCount()))
+    except runtime.CUDARuntimeError:  # CuPy is imported but has no driver, and so no cache.
+        return []
+
+
+def pooled_bytes() -> int:
+    return cupy.get_default_memory_pool().used_bytes() if _devices_in_use() else 0
 
 
 def trim_caches() -> int:
-    try:
-        count = runtime.getDeviceCount()
-    except runtime.CUDARuntimeError:  # CuPy is imported but has no driver, and so no cache.
-        return 0
-    return sum(trim_library(index) for index in range(count) if _has_context(index))
+    return sum(trim_library(index) for index in _devices_in_use())

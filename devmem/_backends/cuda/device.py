@@ -35,9 +35,6 @@ class AllocatorOutOfMemoryError(OutOfMemoryError, cupy.cuda.memory.OutOfMemoryEr
     def __init__(self, message: str) -> None:
         MemoryError.__init__(self, message)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), self.args
-
 
 @functools.cache
 def _properties(index: int) -> dict[str, Any]:

@@ -6,8 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 from cupy.cuda import BaseMemory, MemoryPointer
 
+from ..._core.lease import new_token
+from ..._core.ledger import Sighting
+
 if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+
     from ..._core.lease import Lease
+    from ..._core.ledger import Account
 
 
 class LeasedMemory(BaseMemory):
@@ -26,3 +32,33 @@ def pointer_to(lease: Lease, token: object) -> Any:
     memory.device_id = lease.heap.index
     memory.held = (lease, token)
     return MemoryPointer(memory, 0)
+
+
+class WatchedMemory(BaseMemory):
+    """Stands for another allocator's memory, which takes no weak reference, and frees it by dying."""
+
+    __slots__ = ("held",)
+
+    held: tuple[BaseMemory, object]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "held")[0], name)
+
+
+class Watcher:
+    """An allocator that passes each request on unchanged, and puts the result on the books."""
+
+    def __init__(self, inner: Callable[[int], Any], accounts: Mapping[int, Account]) -> None:
+        self.inner = inner
+        self._accounts = accounts
+
+    def __call__(self, size: int) -> Any:
+        pointer = self.inner(size)
+        real = pointer.mem
+        if not size or type(real) is LeasedMemory or type(real) is WatchedMemory or not self._accounts:
+            return pointer
+        memory, token = WatchedMemory(), new_token()
+        memory.ptr, memory.size, memory.device_id = real.ptr, real.size, real.device_id
+        memory.held = (real, token)
+        Sighting(self._accounts[real.device_id], size, token)
+        return MemoryPointer(memory, pointer.ptr - real.ptr)

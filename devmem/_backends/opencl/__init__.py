@@ -49,7 +49,7 @@ def is_queue(native: Any) -> bool:
 def open(key: Any, native: Any) -> OpenCLDevice:
     if is_queue(native):
         return OpenCLDevice(native.context, native, adopted=True)
-    context = cl.Context([all_devices()[key]]) if native is None else native
+    context = cl._cl.Context([all_devices()[key]]) if native is None else native
     return OpenCLDevice(context, cl.CommandQueue(context, context.devices[0]), adopted=native is not None)
 
 
@@ -57,5 +57,8 @@ def aliases(device: OpenCLDevice) -> list[Hashable]:
     return [key_of(device.handle), key_of(device.lane().queue)]
 
 
-def trim_caches() -> int:
+def pooled_bytes() -> int:
     return 0  # PyOpenCL has no pool but those that a program makes.
+
+
+trim_caches = pooled_bytes

@@ -53,8 +53,8 @@ class OpenCLDevice(Device):
     def __init__(self, context: cl.Context, queue: cl.CommandQueue, *, adopted: bool) -> None:
         super().__init__(describe(queue.device), context, meter(queue.device))
         self.alignment = max(128, *[device.mem_base_addr_align // 8 for device in context.devices])
-        self._adopted = adopted
-        self._address = context.int_ptr
+        self.adopted = adopted
+        self.native_key = self._address = context.int_ptr
         self._device = queue.device
         # Segments are committed on a queue of their own, so that growing never waits for users' work.
         self._service: cl.CommandQueue | None = cl.CommandQueue(context, queue.device)
@@ -137,7 +137,7 @@ class OpenCLDevice(Device):
         return 0
 
     def close(self) -> Callable[[], str | None] | None:
-        probe = None if self._adopted or self.handle is None else cl.Context.from_int_ptr(self._address)
+        probe = None if self.adopted or self.handle is None else cl.Context.from_int_ptr(self._address)
         self.handle = self._service = self._default = None
         pyopencl.tools.clear_first_arg_caches()  # type: ignore[no-untyped-call]
         return None if probe is None else partial(_still_pinned, probe, self.info.id)

@@ -1,0 +1,138 @@
+"""What `devmem run` found, and its report as text."""
+
+from __future__ import annotations
+
+import linecache
+from collections import Counter
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from .._core.ledger import ledger
+from .._core.places import describe
+from .._core.sizes import format_bytes, plural
+from .growth import held_by_line
+from .holders import allocations, find_holders
+from .report import printable
+from .snapshot import snapshot
+
+if TYPE_CHECKING:
+    from .growth import Line
+    from .recording import Point, Recording
+    from .snapshot import Snapshot
+
+_ROWS = 200
+_ROWS_SEARCHED = 20
+_ROWS_PRINTED = 8
+_LOOP = 3  # Contexts from one line on one device.
+
+
+@dataclass(frozen=True)
+class Row:
+    """One source line."""
+
+    line: Line
+    where: str
+    source: str
+    labels: list[str]
+    held: int  # At the end.
+    count: int
+    most: int
+    rate: float  # Bytes per allocation, if it kept growing.
+    leaked: int  # Buffers that a finalizer reclaimed.
+    holders: list[str]
+
+
+@dataclass(frozen=True)
+class Findings:
+    command: str
+    final: Snapshot
+    points: list[Point]
+    peak: int
+    rows: list[Row]
+    unclosed: int
+    contexts_made: int
+    context_loops: dict[str, int]
+
+    def problems(self) -> list[str]:
+        """What `--fail-on-leak` fails for."""
+        counts = {
+            "{} kept growing": (sum(row.rate > 0 for row in self.rows), "line"),
+            "{} leaked to a finalizer": (self.final.leaked_count, "buffer"),
+            "{} left open": (self.unclosed, "buffer"),
+        }
+        return [text.format(plural(count, noun)) for text, (count, noun) in counts.items() if count]
+
+    def hints(self) -> list[str]:
+        return [
+            f"{where} made {count:,} contexts. Drivers leak when contexts are made in a loop: "
+            "make one and reuse it, or run each step in devmem.isolated()."
+            for where, count in self.context_loops.items()
+        ]
+
+    def __str__(self) -> str:
+        lines = [
+            f"devmem: {', '.join(self.problems()) or 'no leak found'}",
+            f"At the end: {format_bytes(self.final._held())} held, {format_bytes(self.final.cached_bytes)} cached."
+            f" Peak: {format_bytes(self.peak)}. {plural(self.contexts_made, 'context')} made.",
+            *self.hints(),
+        ]
+        for row in self.rows[:_ROWS_PRINTED]:
+            facts = [f"{format_bytes(row.held)} in {plural(row.count, 'buffer')}"] if row.count else []
+            facts += [f"up to {format_bytes(row.most)}"] * (row.most > row.held)
+            facts += [f"keeps growing by {format_bytes(row.rate)} per allocation"] * (row.rate > 0)
+            facts += [f"{plural(row.leaked, 'buffer')} never closed"] * (row.leaked > 0)
+            lines += ["", f"{row.where}: {', '.join(facts)}{''.join(f'  {label!r}' for label in row.labels)}"]
+            lines += [f"    {row.source}"] * bool(row.source) + [f"  {holder}" for holder in row.holders]
+        if len(self.rows) > _ROWS_PRINTED:
+            lines += ["", f"and {plural(len(self.rows) - _ROWS_PRINTED, 'more line')}; --html lists them"]
+        return "\n".join(map(printable, lines))
+
+
+def gather(command: str, recording: Recording, leaked: Counter[Line]) -> Findings:
+    final, growing = snapshot(), {growth.line: (growth, who) for growth, who in recording.growing().items()}
+    held = held_by_line(final)
+    most = (
+        held | held_by_line(recording.fullest) | Counter({line: g.held for line, (g, _) in growing.items()})
+    )
+    for point in recording.timeline.points:
+        most |= Counter(point.lines)
+    ranked = sorted(
+        {*most, *leaked}, key=lambda line: (line not in growing, not leaked[line], -most[line], line)
+    )
+    everything = allocations()
+    members: dict[Line, list[object]] = {}
+    for each in everything:
+        members.setdefault((each.place.file, each.place.line, each.place.function), []).append(each)
+    holders = find_holders(
+        {(*line, None): members[line] for line in ranked[:_ROWS_SEARCHED] if line in members}
+    )
+    rows = []
+    for line in ranked[:_ROWS]:
+        growth, earlier = growing.get(line, (None, []))
+        labels = [s.label for s in final.sites if s.label and (s.file, s.line, s.function) == line]
+        rows.append(
+            Row(
+                line=line,
+                where=describe(*line),
+                source=linecache.getline(line[0], line[1]).strip().expandtabs(4)[:200],
+                labels=labels[:3],
+                held=held[line],
+                count=len(members.get(line, ())),
+                most=most[line],
+                rate=growth.rate if growth else 0.0,
+                leaked=leaked[line],
+                holders=holders.get((*line, None))
+                or ["when it was first seen growing:"] * bool(earlier) + earlier,
+            )
+        )
+    made = [account.contexts_made for account in ledger.accounts.values()]
+    return Findings(
+        command=command,
+        final=final,
+        points=recording.timeline.points,
+        peak=max(point.peak for point in recording.timeline.points),
+        rows=rows,
+        unclosed=sum(getattr(each, "owner", None) is not None for each in everything),
+        contexts_made=sum(counts.total() for counts in made),
+        context_loops={where: count for counts in made for where, count in counts.items() if count >= _LOOP},
+    )

@@ -1,0 +1,109 @@
+"""Checks that a loop or a block gives its memory back."""
+
+from __future__ import annotations
+
+import gc
+import warnings
+from collections import Counter
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from .._core import leaks
+from .._core.errors import LeakError, LeakWarning
+from .._core.gate import gate
+from .._core.ledger import ledger
+from .._core.sizes import format_bytes, parse_size, plural
+from .growth import Trends
+from .holders import allocations, explain
+from .snapshot import books
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator
+
+    from .._core.lease import Lease
+    from .._core.sizes import Size
+    from .growth import Line
+
+T = TypeVar("T")
+
+_LINES_SHOWN = 5
+
+
+def watch(iterable: Iterable[T], *, max_growth: Size | None = None) -> Iterator[T]:
+    """Yield the items, and look at device memory after each one.
+
+    Emits one `LeakWarning` for each source line that keeps growing. Raises `LeakError` once memory has
+    grown by more than `max_growth` (bytes, or a string such as ``"64MiB"``) since the first iteration ended.
+    """
+    allowed = None if max_growth is None else parse_size(max_growth, "max_growth")
+    return _watch(iter(iterable), allowed)
+
+
+def _watch(items: Iterator[T], allowed: int | None) -> Iterator[T]:
+    trends, first, count = Trends(), None, 0
+    warned: set[Line] = set()
+    for item in items:
+        yield item
+        del item  # Or a buffer that the loop has dropped would stay for one more iteration.
+        now, count = books(), count + 1
+        first = first or now
+        for growth in trends.add(now):
+            if growth.line not in warned:
+                warned.add(growth.line)
+                text = f"{growth.text('iteration')}. Call devmem.why() to see what holds it."
+                warnings.warn(text, LeakWarning, stacklevel=2)
+        if allowed is not None and now._held() - first._held() > allowed:
+            change = now - first
+            raise LeakError(
+                "\n".join([
+                    f"device memory grew by {format_bytes(change._held())} in {plural(count, 'iteration')}, "
+                    f"past max_growth of {format_bytes(allowed)}.",
+                    *[f"  +{site}" for site in change.sites[:_LINES_SHOWN] if site._held() > 0],
+                    "Close these in each iteration, or call devmem.why() to see what holds them.",
+                ])
+            )  # fmt: skip
+
+
+@contextmanager
+def no_leaks() -> Iterator[None]:
+    """A ``with`` block that raises `LeakError` if memory allocated inside, by any thread, is not given back.
+
+    That is memory still held at the end, and buffers that only a finalizer reclaimed. It closes nothing,
+    and an exception from the block passes through unchecked.
+    """
+    start = ledger.serial
+    sizes: Counter[str] = Counter()
+    counts: Counter[str] = Counter()
+
+    def note(lease: Lease) -> None:
+        if lease.serial > start:
+            sizes[str(lease.place)] += lease.nbytes
+            counts[str(lease.place)] += 1
+
+    def held() -> list[Any]:
+        return [each for each in allocations() if each.serial > start]
+
+    leaks.listeners.append(note)
+    try:
+        yield
+        if held():
+            gc.collect()
+            gate.run(ledger.audit)
+    finally:
+        leaks.listeners.remove(note)
+    remaining = held()
+    if remaining or counts:
+        lines = [
+            f"{format_bytes(sum(each.nbytes for each in remaining) + sizes.total())} was not given back."
+        ]
+        if remaining:
+            lines += ["Still held:", explain(remaining)]
+        if counts:
+            lines.append("Never closed, and reclaimed by a finalizer:")
+            lines += [
+                f"{format_bytes(nbytes)} in {plural(counts[where], 'buffer')}  {where}"
+                for where, nbytes in sizes.most_common(_LINES_SHOWN)
+            ]
+        raise LeakError(
+            "\n".join([*lines, "Use a `with` block or devmem.scope(), and drop arrays when done."])
+        )

@@ -1,0 +1,202 @@
+"""A breadth-first walk of Python's heap from the names that a user knows."""
+
+from __future__ import annotations
+
+import gc
+import inspect
+import sys
+import time
+from typing import TYPE_CHECKING, Any
+
+from .._core.arena import Arena
+from .._core.blocks import Heap
+from .._core.buffer import Buffer
+from .._core.context import Context
+from .._core.lease import Lease
+from .._core.ledger import Sighting
+from .._core.places import describe, is_users_file
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from types import FrameType
+
+_CHUNK = 512
+_SLICE = 1 << 16
+_ATOMS = frozenset({int, float, complex, str, bytes, bool, type(None)})
+# devmem's own books refer to every allocation, and keep none of them alive.
+_NOT_ENTERED = _ATOMS | {Arena, Heap, Lease, Sighting, Context}
+_PACKAGE = __name__.partition(".")[0]
+
+
+def local_variables(frame: FrameType) -> dict[str, Any]:
+    """A copy of a frame's variables that leaves nothing behind on the frame."""
+    names = frame.f_locals
+    copy = dict(names)
+    # Before Python 3.13 this is a snapshot that the frame keeps, and with it whatever is deleted later.
+    # It is left alone if a debugger or the program's own call of locals() is using it.
+    is_snapshot = type(names) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_snapshot and frame.f_trace is None and sys.getrefcount(names) <= 3:
+        for name in (*frame.f_code.co_varnames, *frame.f_code.co_cellvars, *frame.f_code.co_freevars):
+            names.pop(name, None)
+    return copy
+
+
+def _roots() -> Iterator[tuple[bool, str, str, object]]:
+    """Each variable: whether it is the user's, its name, where it lives, and its value."""
+    for top in sys._current_frames().values():
+        frame: FrameType | None = top
+        while frame is not None:
+            code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+            if module.partition(".")[0] != _PACKAGE:
+                where = f"a local at {describe(code.co_filename, frame.f_lineno, code.co_name)}"
+                is_module = getattr(sys.modules.get(module), "__dict__", None) is frame.f_globals
+                if code.co_name != "<module>" or not is_module:
+                    for name, value in local_variables(frame).items():
+                        yield is_users_file(code.co_filename), str(name), where, value
+            frame = frame.f_back
+    for name in ("last_traceback", "last_value"):
+        yield True, f"sys.{name}", "", getattr(sys, name, None)
+    for module, names in _namespaces():
+        file = names.get("__file__")
+        is_users = module == "__main__" or (isinstance(file, str) and is_users_file(file))
+        if module.partition(".")[0] != _PACKAGE:
+            for name, value in sorted(names.copy().items(), key=lambda item: str(item[0]).startswith("_")):
+                yield is_users, f"{module}.{name}", "", value
+
+
+def _namespaces() -> list[tuple[str, dict[str, Any]]]:
+    # Read from the base class, since a lazy module would import itself on any attribute access.
+    return [
+        (name, object.__getattribute__(module, "__dict__"))
+        for name, module in sorted(sys.modules.copy().items(), key=lambda item: item[0] != "__main__")
+        if issubclass(type(module), type(sys))
+    ]
+
+
+class HeapSearch:
+    """Looks for the open buffers of `leases` and for the objects whose id is in `tokens`.
+
+    `gc.get_referents` is asked about many objects at a time, and only that chunk is remembered for each
+    result. The exact parent is looked up afterwards, for the few objects on a path.
+    """
+
+    def __init__(self, leases: set[Any], tokens: dict[int, Any], seconds: float) -> None:
+        self.found: dict[Any, Any] = {}  # By allocation, the nearest object that holds it.
+        self.names: dict[int, list[tuple[str, str]]] = {}
+        self.stopped_early = False
+        self.visited = 0
+        self._leases, self._tokens = leases, tokens
+        self._deadline = time.monotonic() + seconds
+        self._source: dict[int, list[Any] | None] = {id(names): None for _, names in _namespaces()}
+        self._source.update(dict.fromkeys(map(id, sys.modules.copy().values())))
+        self._parents: dict[int, dict[int, Any]] = {}
+        self._chunks: list[list[Any]] = []
+
+    def out_of_time(self, grace: float = 0.0) -> bool:
+        late = time.monotonic() > self._deadline + grace
+        self.stopped_early |= late
+        return late
+
+    def run(self, wanted: int | None) -> None:
+        """Search until `wanted` allocations are found, or to the end."""
+        tiers: tuple[list[Any], list[Any]] = ([], [])
+        for is_users, name, where, value in _roots():
+            if type(value) not in _ATOMS and (is_users or id(value) not in self.names):
+                tiers[not is_users].append((name, where, value))
+        for tier in tiers:
+            for name, where, value in tier:
+                if id(value) not in self._source:
+                    self.names.setdefault(id(value), []).append((name, where))
+            queue, done = self._admit([value for _, _, value in tier], None), 0
+            while done < len(queue) and len(self.found) != wanted and not self.out_of_time():
+                chunk = queue[done : done + _CHUNK]
+                done += len(chunk)
+                self._chunks.append(chunk)
+                referents = gc.get_referents(*chunk)
+                for start in range(0, len(referents), _SLICE):
+                    if start and self.out_of_time():
+                        return
+                    queue += self._admit(referents[start : start + _SLICE], chunk)
+
+    def _admit(self, objects: list[Any], source: list[Any] | None) -> list[Any]:
+        """Record the objects not seen before, and return those to look inside."""
+        seen, fresh = self._source, []
+        for each in objects:
+            if type(each) not in _NOT_ENTERED and (key := id(each)) not in seen:
+                seen[key] = source
+                fresh.append(each)
+                if key in self._tokens:
+                    self.found.setdefault(self._tokens[key], each)
+                elif type(each) is Buffer and self.holds(each):
+                    self.found[each._lease] = each
+        self.visited += len(fresh)
+        return fresh
+
+    def holds(self, value: Any) -> Any:
+        """The allocation that `value` keeps alive, if it is one of those looked for."""
+        if type(value) is Buffer:
+            lease = getattr(value, "_lease", None)
+            return lease if lease in self._leases and not value.closed else None
+        return self._tokens.get(id(value))
+
+    def path(self, value: Any) -> list[Any]:
+        """The objects from a variable's value to `value`."""
+        path = [value]
+        while (chunk := self._source[id(path[-1])]) is not None:
+            if id(chunk) not in self._parents:
+                parents = self._parents[id(chunk)] = {}
+                for parent in reversed(chunk):
+                    parents.update(dict.fromkeys(map(id, gc.get_referents(parent)), parent))
+            if id(path[-1]) not in self._parents[id(chunk)]:  # Another thread has let go of it.
+                return []
+            path.append(self._parents[id(chunk)][id(path[-1])])
+        return path[::-1]
+
+    def referrers(self, value: Any, most: int) -> list[Any]:
+        """The visited objects that refer to `value`, nearest first."""
+        found: list[Any] = []
+        for chunk in self._chunks:
+            if len(found) >= most or self.out_of_time(0.3):
+                break
+            if id(value) in map(id, gc.get_referents(*chunk)):
+                found += [each for each in chunk if id(value) in map(id, gc.get_referents(each))]
+        return found[:most]
+
+    def cycles(self) -> dict[Any, list[Any]]:
+        """For allocations that no variable reaches: a reference cycle that holds each one."""
+        unreached = [each for each in gc.get_objects() if id(each) not in self._source]
+        ours = {id(unreached), id(self), *map(id, vars(self).values()), *map(id, self._chunks)}
+        parents: dict[int, list[Any]] = {}
+        holders = {}
+        for count, each in enumerate(unreached):  # The list grows by the containers that gc does not track.
+            if not count % _CHUNK and self.out_of_time(0.3):
+                break
+            if id(each) in ours or type(each) in _NOT_ENTERED:
+                continue
+            if (allocation := self.holds(each)) is not None and allocation not in self.found:
+                holders[allocation] = each
+            for child in gc.get_referents(each):
+                if type(child) not in _ATOMS and id(child) not in self._source:
+                    if id(child) not in parents and not gc.is_tracked(child):
+                        unreached.append(child)
+                    parents.setdefault(id(child), []).append(each)
+        found = {
+            key: _cycle_above(value, parents) for key, value in holders.items() if not self.out_of_time(0.4)
+        }
+        return {key: cycle for key, cycle in found.items() if cycle}
+
+
+def _cycle_above(value: Any, parents: dict[int, list[Any]]) -> list[Any]:
+    """A cycle among the objects that refer to `value`, in the direction of its references."""
+    trail, positions, done = [(value, iter(parents.get(id(value), ())))], {id(value): 0}, set()
+    while trail:
+        parent = next(trail[-1][1], None)
+        if parent is None:
+            done.add(id(trail[-1][0]))
+            del positions[id(trail.pop()[0])]
+        elif id(parent) in positions:
+            return [each for each, _ in reversed(trail[positions[id(parent)] :])]
+        elif id(parent) not in done:
+            positions[id(parent)] = len(trail)
+            trail.append((parent, iter(parents.get(id(parent), ()))))
+    return []

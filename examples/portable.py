@@ -1,0 +1,20 @@
+"""Builds one kernel source for either back end, so that the other examples stay short."""
+
+import devmem
+
+OPENCL = "#define KERNEL kernel\n#define GLOBAL global\n#define INDEX ((int)get_global_id(0))\n"
+CUDA = '#define KERNEL extern "C" __global__\n#define GLOBAL\n#define INDEX ((int)(blockIdx.x * 64 + threadIdx.x))\n'
+
+
+def build(name, source):
+    """A function `launch(count, *arguments)` that runs at least `count` work items."""
+    context = devmem.context()
+    if context.backend == "cuda":
+        import cupy
+
+        kernel = cupy.RawKernel(CUDA + source, name)
+        return lambda count, *arguments: kernel((-(-count // 64),), (64,), arguments)
+    import pyopencl
+
+    kernel = pyopencl.Kernel(pyopencl.Program(context.handle, OPENCL + source).build(), name)
+    return lambda count, *arguments: kernel(context.queue, (count,), None, *arguments)

@@ -1,0 +1,211 @@
+"""Workloads for test_chaos.py. Each runs in a process of its own: `chaos.py NAME BACKEND SCALE`."""
+
+import asyncio
+import faulthandler
+import gc
+import io
+import logging
+import random
+import signal
+import sys
+import threading
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+
+import devmem
+from tests import standin
+from tests.rigs import RIGS
+from tests.support import KiB, MiB
+
+SIZES = (0, 8, 512, 4 * KiB, 4 * KiB, 70 * KiB, 300 * KiB, MiB)
+
+
+def step(rng, kept, queues, source=devmem):
+    """One random act. Every buffer in `kept` is filled with its own byte."""
+    act, byte = rng.randrange(8), rng.randrange(256)
+    if act < 3 or not kept:
+        buf = source.alloc(rng.choice(SIZES), queue=rng.choice(queues))
+        buf.fill(byte)
+        kept.append((buf, byte))
+        if len(kept) < 6:
+            return
+    buf, byte = kept.pop(rng.randrange(len(kept)))
+    back = buf.get()
+    assert (back == byte).all(), "a buffer holds another's bytes"
+    if act == 3:
+        cycle = [buf, buf.data]
+        cycle.append(cycle)
+    elif act == 4:
+        with devmem.scope(), buf:
+            buf.used_on(queues[-1] or buf.queue)
+            temporary = source.zeros(rng.choice(SIZES), np.uint8)
+            assert not temporary.get().any() and temporary.array.size == temporary.size
+    elif act == 5:
+        array = buf.array
+        del buf
+        assert (array.get() == byte).all(), "an array holds another's bytes"
+    elif act == 6 and byte < 32:
+        devmem.trim()
+    else:
+        buf.close()
+    now = devmem.snapshot()
+    assert min(now.live_bytes, now.retained_bytes, now.cached_bytes, now.live_count) >= 0, now
+
+
+def in_threads(work):
+    sys.setswitchinterval(1e-5)
+    gc.set_threshold(10, 2, 2)
+    with ThreadPoolExecutor(8) as executor:
+        list(executor.map(work, range(8)))
+
+
+def threads(rig, scale):
+    queues, pool = [None, rig.queue(), rig.queue()], devmem.Pool(limit="96MiB")
+
+    def work(seed):
+        rng, kept = random.Random(seed), []
+        for _ in range(400 * scale):
+            step(rng, kept, queues, pool if seed % 2 else devmem)
+
+    in_threads(work)
+
+
+def releasing(rig, scale):
+    finished = []
+
+    def work(seed):
+        rng, kept = random.Random(seed), []
+        try:
+            for _ in range(300 * scale if seed else 0):
+                try:
+                    step(rng, kept, [None])
+                except devmem.ReleasedError:
+                    pass
+        finally:
+            finished.append(seed)
+        while not seed and len(finished) < 8:
+            devmem.release_all()
+            time.sleep(0.002)
+
+    in_threads(work)
+
+
+def cancelled(rig, scale):
+    @devmem.scoped
+    async def task(byte):
+        for _ in range(5):
+            buf = devmem.to_device(np.full(4 * KiB, byte, np.uint8))
+            async with asyncio.timeout(60):
+                with devmem.scope(), devmem.Pool():
+                    inner = devmem.alloc(KiB)
+                    await asyncio.sleep(0)
+            assert inner.closed and (buf.get() == byte).all()
+
+    async def main():
+        rng = random.Random(0)
+        for _ in range(10 * scale):
+            tasks = [asyncio.create_task(task(byte)) for byte in range(20)]
+            for victim in rng.sample(tasks, 12):
+                victim.cancel()
+                await asyncio.sleep(0) if rng.random() < 0.4 else None
+            for outcome in await asyncio.gather(*tasks, return_exceptions=True):
+                assert outcome is None or isinstance(outcome, asyncio.CancelledError), outcome
+
+    asyncio.run(main())
+    assert devmem.snapshot().leaked_count == 0
+
+
+def interrupted(rig, scale):
+    rng, kept, queues = random.Random(0), [], [None, rig.queue(), rig.queue()]
+    fired = []
+
+    def interrupt(number, frame):
+        fired.append(number)
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGALRM, interrupt)
+    for _ in range(20):
+        step(rng, kept, queues)
+    while len(fired) < 2000 * scale:
+        count = len(fired)
+        try:
+            signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-6, 4e-4))
+            while len(fired) == count:  # An interrupt that falls in a finalizer is swallowed there.
+                step(rng, kept, queues)
+                for _ in range(rng.choice((0, 30))):
+                    with devmem.alloc(4 * KiB):
+                        pass
+        except KeyboardInterrupt:
+            pass
+        except Exception as error:  # NumPy and nanobind turn some interrupts into errors of their own.
+            if len(fired) == count or isinstance(error, (AssertionError, devmem.DevmemError)):
+                raise
+
+
+def handlers(rig, scale):
+    """A signal handler that allocates, closes and reports, wherever the main program is."""
+    rng, kept, theirs, queues = random.Random(0), [], [], [None, rig.queue()]
+    calls = []
+
+    def handler(number, frame):
+        calls.append(number)
+        theirs.append(devmem.to_device(np.full(512, len(calls) % 256, np.uint8)).detach())
+        if len(theirs) > 3:
+            with theirs.pop(0) as oldest:
+                assert (oldest.get() == (len(calls) - 3) % 256).all()
+        devmem.report(file=io.StringIO())
+        signal.setitimer(signal.ITIMER_REAL, rng.uniform(2e-4, 8e-4) * (len(calls) < 1000 * scale))
+
+    step(rng, kept, queues)
+    signal.signal(signal.SIGALRM, handler)
+    handler(0, None)
+    while len(calls) < 1000 * scale:
+        step(rng, kept, queues)
+    devmem.close(theirs)
+
+
+def flat(rig, scale):
+    """Distinct labels and whole teardowns leave the process no larger."""
+
+    def round_(first, labels, cycles):
+        for n in range(first, first + labels):
+            devmem.alloc(64, label=f"step {n}").close()
+        for _ in range(cycles):
+            buf = devmem.zeros(MiB, np.uint8)
+            assert buf.array.get()[0] == 0
+            devmem.release_all()
+        return psutil.Process().memory_info().rss
+
+    before = round_(0, 10_000, 20)
+    growth = round_(10_000, 100_000 * scale, 20 * scale) - before
+    print("RSS growth:", growth)
+    assert growth < 4 * MiB
+
+
+def main(name, backend, scale):
+    faulthandler.dump_traceback_later(100 * scale, exit=True)
+    logging.disable()
+    warnings.simplefilter("ignore")
+    unraisable = []
+    sys.unraisablehook = lambda event: unraisable.append(repr(event.exc_value))
+    rig = RIGS[backend]()
+    devmem.context()
+    gc.freeze()
+    globals()[name](rig, scale)
+    gc.collect()
+    devmem.trim()
+    now = devmem.snapshot()
+    assert (now.reserved_bytes, now.live_bytes, now.retained_bytes, now.live_count) == (0, 0, 0, 0), now
+    assert not [text for text in unraisable if "KeyboardInterrupt" not in text and "'ptr'" not in text], (
+        unraisable
+    )
+    if backend == "cuda" and standin.loaded():
+        assert (standin.counters().used, standin.counters().bad_frees) == ((0, 0), 0), standin.counters()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], sys.argv[2], int(sys.argv[3]))

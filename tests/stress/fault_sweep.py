@@ -1,0 +1,127 @@
+"""Makes the nth driver call fail, for every n, in each public operation. Run by test_faults.py."""
+
+import ctypes
+import gc
+import itertools
+import logging
+import os
+import sys
+import warnings
+
+import numpy as np
+
+import devmem
+from tests import standin
+from tests.rigs import RIGS
+from tests.support import MiB
+
+HOST = np.arange(1000, dtype=np.float32)
+
+
+class CudaFaults:
+    codes = (999, 2)
+    arm = staticmethod(standin.fail_after)
+    pending = staticmethod(standin.fault_pending)
+
+    def held(self):
+        assert standin.counters().bad_frees == 0
+        return sum(standin.counters().used)
+
+
+class OpenCLFaults:
+    codes = (-30, -5)
+
+    def __init__(self):
+        self._library = ctypes.CDLL(os.environ["LD_PRELOAD"])
+        self._countdown = ctypes.c_long.in_dll(self._library, "calls_until_fault")
+
+    def arm(self, n, code=0):
+        self._countdown.value, ctypes.c_int.in_dll(self._library, "fault_code").value = n, code
+
+    def pending(self):
+        return self._countdown.value > 0
+
+    def held(self):
+        return ctypes.c_long.in_dll(self._library, "memory_references").value
+
+
+def in_a_tight_pool(buf, other):
+    with devmem.Pool(limit="4MiB"):
+        devmem.zeros(3 * MiB, np.uint8, queue=other).close()
+        devmem.zeros(4 * MiB, np.uint8)
+
+
+def across_queues(buf, other):
+    with devmem.alloc(HOST.shape, HOST.dtype, queue=other) as copy:
+        copy.copy_from(buf)
+        assert (copy.get() == HOST).all()
+
+
+def reopen(buf, other):
+    devmem.release_all()
+    devmem.zeros(8, np.uint8).close()
+
+
+OPERATIONS = {
+    "alloc": lambda buf, other: devmem.alloc(8 * MiB),
+    "zeros": lambda buf, other: devmem.zeros(MiB, np.uint8, queue=other),
+    "to_device": lambda buf, other: devmem.to_device(HOST),
+    "set and get": lambda buf, other: (buf.used_on(other), buf.set(HOST), buf.get()),
+    "fill": lambda buf, other: devmem.alloc(20_000, "S3").fill(b"abc"),
+    "copy_from": across_queues,
+    "to another device": lambda buf, other: (
+        devmem.context(f"{sys.argv[1]}:1").zeros(1000, "f4").copy_from(buf)
+    ),
+    "data and array": lambda buf, other: (devmem.alloc(MiB, queue=other).data, devmem.alloc(64).array),
+    "close": lambda buf, other: (buf.used_on(other), buf.close(), devmem.alloc(MiB)),
+    "allocator": lambda buf, other: devmem.context().pool.allocator(MiB),
+    "a full pool": in_a_tight_pool,
+    "trim": lambda buf, other: (devmem.zeros(MiB, np.uint8).close(), devmem.trim()),
+    "synchronize": lambda buf, other: buf.context.synchronize(),
+    "batches": lambda buf, other: [batch.get() for batch in devmem.batches(HOST, 400)],
+    "release_all": reopen,
+}
+
+
+def attempt(faults, rig, operation, n, code):
+    """Returns whether the fault fired."""
+    with devmem.scope():
+        buf, other = devmem.to_device(HOST), rig.queue()
+        faults.arm(n, code)
+        try:
+            operation(buf, other)
+        except devmem.OutOfMemoryError:
+            pass
+        except Exception as error:
+            assert type(error).__module__.startswith(("pyopencl", "cupy")) and str(error), repr(error)
+        fired = not faults.pending()
+        faults.arm(0)
+        assert buf.closed or (buf.get() == HOST).all()
+        assert (devmem.to_device(HOST).get() == HOST).all()
+    now = devmem.snapshot()
+    assert (now.live_bytes, now.retained_bytes) == (0, 0), now
+    return fired
+
+
+def main():
+    logging.disable()
+    warnings.simplefilter("ignore")
+    sys.unraisablehook = lambda event: print("unraisable:", event.object, event.exc_value, file=sys.stderr)
+    faults, rig = CudaFaults() if sys.argv[1] == "cuda" else OpenCLFaults(), RIGS[sys.argv[1]]()
+    gc.freeze()
+    total = 0
+    for (name, operation), code in itertools.product(OPERATIONS.items(), faults.codes):
+        for n in itertools.count(1):
+            print(name, code, n, flush=True)
+            fired = attempt(faults, rig, operation, n, code)
+            devmem.release_all()
+            assert devmem.snapshot().reserved_bytes == faults.held() == 0
+            if not fired:
+                break
+            total += 1
+        assert n > 1, "the operation made no driver call"
+    print("faults:", total)
+
+
+if __name__ == "__main__":
+    main()

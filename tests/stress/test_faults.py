@@ -1,0 +1,26 @@
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+import devmem
+from tests import standin
+from tests.support import ROOT, python
+
+
+def test_any_driver_call_may_fail_without_a_leak_and_the_next_call_works(backend, tmp_path):
+    env = {}
+    if backend == "opencl":
+        devmem.devices()
+        library = tmp_path / "faults.so"
+        subprocess.run(
+            ["cc", "-shared", "-fPIC", "-o", library, Path(__file__).with_name("opencl_faults.c")], check=True
+        )
+        loader = next(each.path for each in psutil.Process().memory_maps() if "libOpenCL" in each.path)
+        env = {"LD_PRELOAD": str(library), "OPENCL_LOADER": loader}
+    elif not standin.loaded():
+        pytest.skip("faults are injected through the stand-in")
+    result = python("-P", "-m", "tests.stress.fault_sweep", backend, env=env, cwd=ROOT, timeout=280)
+    assert result.returncode == 0, result.stdout[-200:] + result.stderr
+    assert int(result.stdout.split()[-1]) > 100

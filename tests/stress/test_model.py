@@ -1,0 +1,238 @@
+"""Random programs, checked after every step against NumPy and the driver."""
+
+import gc
+import itertools
+import warnings
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+import devmem
+from tests import standin
+from tests.support import KiB, MiB
+
+SIZES = st.sampled_from([0, 1, 100, 512, 4 * KiB, 100 * KiB, 256 * KiB, 300 * KiB, MiB]) | st.integers(0, MiB)
+PICK = st.integers(0, 1000)
+has_buffers = precondition(lambda self: self.open)
+
+
+class Entry:
+    """What the model knows of one allocation."""
+
+    def __init__(self, buffer, values, scope, pool):
+        self.buffer, self.values, self.scope, self.pool = buffer, values, scope, pool
+        self.queue = buffer.queue
+        self.handle = None
+        self.retained = False
+
+
+class Box(devmem.Record):
+    def __init__(self, content):
+        self.content = content
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self, rig):
+        super().__init__()
+        self.rig, self.entries, self.scopes, self.arrays = rig, [], [], []
+        self.bytes = itertools.cycle(range(1, 250))
+        self.baseline = rig.driver_bytes()
+        self.reopen()
+
+    def reopen(self):
+        self.queues = [None, self.rig.queue(), self.rig.queue(), self.rig.queue(unordered=True)]
+        self.pools = [devmem.context().pool]
+
+    @property
+    def open(self):
+        return [entry for entry in self.entries if entry.buffer is not None]
+
+    def pick(self, index):
+        return self.open[index % len(self.open)]
+
+    def ended(self, entries, *, closed=True):
+        for entry in entries:
+            assert not closed or entry.buffer is None or entry.buffer.closed
+            entry.buffer, entry.retained = None, closed
+        self.entries = [
+            entry for entry in self.entries if entry.buffer is not None or entry.handle is not None
+        ]
+
+    @rule(size=SIZES, queue=PICK, pool=PICK)
+    def allocate(self, size, queue, pool):
+        pool, values = self.pools[pool % len(self.pools)], np.full(size, next(self.bytes), np.uint8)
+        try:
+            buffer = pool.to_device(values, queue=self.queues[queue % 4])
+        except devmem.OutOfMemoryError:
+            assert pool.limit <= 4 * MiB
+        else:
+            self.entries.append(Entry(buffer, values, self.scopes[-1] if self.scopes else None, pool))
+
+    @has_buffers
+    @rule(index=PICK, start=st.floats(0, 1), queue=PICK)
+    def write(self, index, start, queue):
+        entry, byte = self.pick(index), next(self.bytes)
+        start, queue = int(start * entry.values.size), self.queues[queue % 3]
+        if queue is None or not start:
+            entry.values[start:] = byte
+            entry.buffer.set(entry.values[start:], start=start)
+        else:
+            entry.values[:start] = byte
+            entry.buffer.used_on(queue)
+            self.rig.write(queue, entry.buffer.data, byte, start)
+
+    @has_buffers
+    @rule(index=PICK, queue=PICK)
+    def close_with_a_late_write(self, index, queue):
+        """Whoever gets this memory next must not see the write, which starts only after they have it."""
+        entry, queue = self.pick(index), self.queues[1 + queue % 2]
+        if entry.values.size and entry.handle is None and entry.pool is self.pools[0]:
+            entry.buffer.used_on(queue)
+            release = self.rig.write_late(queue, entry.buffer.data, 255, entry.values.size)
+            entry.buffer.close()
+            self.ended([entry])
+            buffer = self.pools[0].alloc(entry.values.size, queue=entry.queue)
+            values = np.full(buffer.size, next(self.bytes), np.uint8)
+            buffer.fill(values[0])
+            release()
+            self.rig.finish(queue)
+            self.entries.append(Entry(buffer, values, self.scopes[-1] if self.scopes else None, entry.pool))
+
+    @has_buffers
+    @rule(index=PICK)
+    def take_a_handle(self, index):
+        entry = self.pick(index)
+        if entry.values.size:
+            entry.buffer.get()
+            entry.handle = entry.buffer.data
+            if not self.rig.arrays_retain:
+                self.arrays.append((entry.buffer.array[:1], entry))
+
+    @rule(index=PICK)
+    def drop_a_handle(self, index):
+        if holding := [entry for entry in self.entries if entry.handle is not None]:
+            entry = holding[index % len(holding)]
+            entry.handle, self.arrays = None, [pair for pair in self.arrays if pair[1] is not entry]
+            self.ended([])
+
+    @has_buffers
+    @rule(index=PICK, how=st.sampled_from(["close", "record", "drop", "cycle"]))
+    def let_go(self, index, how):
+        entry = self.pick(index)
+        if how == "close":
+            entry.buffer.close()
+        elif how == "record":
+            Box({"nested": [entry.buffer]}).close()
+        elif how == "cycle":
+            box = Box([entry.buffer])
+            box.content.append(box)
+            del box
+        self.ended([entry], closed=how in ("close", "record"))
+        gc.collect()
+
+    @rule()
+    def enter_scope(self):
+        self.scopes.append(devmem.scope().__enter__())
+
+    @precondition(lambda self: self.scopes)
+    @rule(index=PICK, keep=PICK)
+    def exit_scope(self, index, keep):
+        index %= len(self.scopes)
+        scope = self.scopes.pop(index)
+        owned = [entry for entry in self.open if entry.scope is scope]
+        for entry in owned[: keep % 2]:
+            scope.keep(entry.buffer)
+            entry.scope = self.scopes[index - 1] if index else None
+        scope.__exit__(None, None, None)
+        self.ended(owned[keep % 2 :])
+
+    @rule(limit=st.sampled_from([None, MiB, 4 * MiB]))
+    def new_pool(self, limit):
+        self.pools.append(devmem.Pool(limit=limit))
+
+    @precondition(lambda self: len(self.pools) > 1)
+    @rule()
+    def close_pool(self):
+        pool = self.pools.pop()
+        pool.close()
+        self.ended([entry for entry in self.entries if entry.pool is pool])
+
+    @rule()
+    def trim(self):
+        devmem.trim()
+        assert self.entries or devmem.snapshot().reserved_bytes == 0
+
+    @rule()
+    def release_all(self):
+        devmem.release_all()
+        self.ended(self.entries)
+        self.reopen()
+
+    @invariant()
+    def each_reads_back_its_own_bytes_and_none_overlap(self):
+        spans = []
+        for entry in self.entries:
+            if size := entry.values.size:
+                handle = entry.handle if entry.buffer is None else entry.buffer.data
+                if entry.buffer is None:
+                    for queue in self.queues[1:3]:
+                        self.rig.finish(queue)
+                back = (
+                    self.rig.read(entry.queue, handle, size) if entry.buffer is None else entry.buffer.get()
+                )
+                assert np.array_equal(back, entry.values)
+                spans.append((*self.rig.place(handle), size))
+        for (parent, start, size), (other, following, _) in itertools.pairwise(sorted(spans)):
+            assert parent != other or start + size <= following
+
+    @invariant()
+    def views_follow_their_buffers(self):
+        for view, entry in self.arrays:
+            try:
+                assert view.get() == entry.values[0]
+            except devmem.ReleasedError:
+                assert entry.retained
+
+    @invariant()
+    def the_books_agree_with_the_model_and_the_driver(self):
+        now = devmem.snapshot()
+        assert now.live_bytes == sum(entry.values.size for entry in self.entries if not entry.retained)
+        assert now.retained_bytes == sum(entry.values.size for entry in self.entries if entry.retained)
+        assert now.cached_bytes >= 0
+        if self.rig.name == "cuda" and standin.loaded():
+            assert now.reserved_bytes == self.rig.driver_bytes() - self.baseline
+
+    def teardown(self):
+        for scope in self.scopes:
+            scope.__exit__(None, None, None)
+        self.rig.close()
+        self.entries = self.arrays = self.queues = None
+        devmem.release_all()
+        assert devmem.snapshot().reserved_bytes == 0
+
+
+@pytest.mark.timeout(3000)
+def test_random_programs_keep_the_four_promises(rig, soak):
+    options = settings(
+        max_examples=1500 if soak else 60,
+        stateful_step_count=60,
+        deadline=None,
+        derandomize=not soak,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    gc.freeze()  # Or each of the many collections would walk all of pytest.
+    try:
+        with warnings.catch_warnings(action="ignore", category=ResourceWarning):
+            run_state_machine_as_test(lambda: Machine(rig), settings=options)
+    finally:
+        gc.unfreeze()

@@ -1,0 +1,34 @@
+"""Each example checks itself against NumPy. These run them, and read what they print."""
+
+import pytest
+
+from tests import standin
+from tests.support import ROOT, python
+
+EXPECTED = {
+    "quickstart": [
+        "quickstart.py:32 in <module> keeps growing",
+        "__main__.history[0]",
+        "Afterwards: 0 B live",
+    ],
+    "reduce": ["with 0 bytes left"],
+    "records": ["devmem: the 16.0 KiB buffer 'third layer' allocated at records.py:", "1 leaked"],
+    "many_sources": ["225 sources, 1 context, 1 driver allocation"],
+}
+OPENCL_ONLY = {"conjugate_gradient"}
+NAMES = sorted({path.stem for path in (ROOT / "examples").glob("*.py")} - {"portable"})
+# The stand-in counts kernels and does not run them, so there -O turns the checks against NumPy off.
+ON_STANDIN = (
+    "import runpy, sys; runpy.run_path(sys.argv[1]); from tests import standin; print(standin.counters())"
+)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_example_runs(backend, name):
+    if backend == "cuda" and name in OPENCL_ONLY:
+        pytest.skip("it is a port of a PyOpenCL program")
+    counts_only = backend == "cuda" and standin.loaded() and name in EXPECTED
+    result = python(*["-O", "-c", ON_STANDIN] * counts_only, f"{name}.py", cwd=ROOT / "examples")
+    output = result.stdout + result.stderr
+    assert result.returncode == 0 and result.stdout, output
+    assert all(words in output for words in EXPECTED.get(name, ())) and "launches=0" not in output, output

@@ -1,0 +1,42 @@
+from tests.support import ROOT, python
+
+PROGRAM = """
+from dataclasses import dataclass
+from typing import assert_type
+import numpy as np
+from numpy.typing import NDArray
+import devmem
+
+with devmem.alloc(4, np.float32) as buf:
+    assert_type(buf, devmem.Buffer[np.float32])
+    assert_type(buf.get(), NDArray[np.float32])
+assert_type(devmem.alloc(4), devmem.Buffer[np.uint8])
+assert_type(devmem.context().zeros((2, 2), np.dtype(np.int16)), devmem.Buffer[np.int16])
+assert_type(devmem.Pool().to_device(np.ones(3, np.float64)), devmem.Buffer[np.float64])
+
+@dataclass
+class Shot(devmem.Record):
+    medium: devmem.Borrowed[devmem.Buffer[np.float32]]
+
+@devmem.scoped
+def first(shot: Shot) -> devmem.Buffer[np.float32]:
+    return shot.medium
+
+with Shot(buf) as shot, devmem.scope() as scope:
+    assert_type(scope.keep(first(shot)), devmem.Buffer[np.float32])
+devmem.alloc(1.5)  # type: ignore[call-overload]
+"""
+
+
+def test_a_users_mypy_infers_the_element_type(tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    result = python(
+        "-m", "mypy", "--strict", "--cache-dir", ROOT / "build/user-mypy", "program.py", cwd=tmp_path
+    )
+    assert result.returncode == 0, result.stdout
+
+
+def test_the_cupy_stubs_match_the_installed_cupy(tmp_path):
+    env = {"MYPYPATH": str(ROOT / "stubs")}
+    result = python("-m", "mypy.stubtest", "cupy", "--ignore-missing-stub", env=env, cwd=tmp_path)
+    assert result.returncode == 0, result.stdout
