@@ -9,7 +9,14 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import BaseError, CCompilerError
 
-DIRECTIVES = {"language_level": 3, "annotation_typing": False, "auto_pickle": False, "binding": False}
+DIRECTIVES = {
+    "language_level": 3,
+    "annotation_typing": False,  # Annotations are for mypy. The C types are in the .pxd files.
+    "auto_pickle": False,
+    "binding": False,
+    "embedsignature": True,
+    "embedsignature.format": "clinic",
+}
 DECLARATIONS = sorted(Path("devmem").rglob("*.pxd"))
 
 

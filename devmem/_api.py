@@ -1,3 +1,4 @@
+# cython: binding=True
 """`alloc`, `zeros` and `to_device` on the current pool."""
 
 from __future__ import annotations

@@ -23,7 +23,8 @@ def double(host):
 
 
 host = np.arange(1 << 20, dtype=np.float32)
-assert np.array_equal(double(host), 2 * host)
+doubled = double(host)
+assert np.array_equal(doubled, 2 * host)
 print(f"Doubled {host.size:,} numbers on {devmem.context().device}", flush=True)
 
 history = []

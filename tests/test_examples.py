@@ -7,7 +7,7 @@ from tests.support import ROOT, python
 
 EXPECTED = {
     "quickstart": [
-        "quickstart.py:32 in <module> keeps growing",
+        "quickstart.py:33 in <module> keeps growing",
         "__main__.history[0]",
         "Afterwards: 0 B live",
     ],
@@ -19,7 +19,7 @@ OPENCL_ONLY = {"conjugate_gradient"}
 NAMES = sorted({path.stem for path in (ROOT / "examples").glob("*.py")} - {"portable"})
 # The stand-in counts kernels and does not run them, so there -O turns the checks against NumPy off.
 ON_STANDIN = (
-    "import runpy, sys; runpy.run_path(sys.argv[1]); from tests import standin; print(standin.counters())"
+    "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__'); from tests import standin; print(standin.counters())"
 )
 
 

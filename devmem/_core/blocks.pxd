@@ -7,41 +7,41 @@ from .ledger cimport Account
 @cython.final
 cdef class Segment:
     cdef public object memory
-    cdef readonly int64_t size, number, users
-    cdef readonly bint small, shared
+    cdef public int64_t size, number, users
+    cdef public bint small, shared
     cdef public bint recurring
     cdef public Block first
-    cdef readonly dict taken
+    cdef public dict taken
 
 
 @cython.final
 cdef class Block:
-    cdef readonly Segment segment
-    cdef readonly int64_t offset, size
-    cdef Block before, after, below
-    cdef Shelf shelf
+    cdef public Segment segment
+    cdef public int64_t offset, size
+    cdef public Block before, after, below
+    cdef public Shelf shelf
     cdef public object lease, view
-    cdef object lane, fences, entry
+    cdef public object lane, fences, entry
 
 
 @cython.final
 cdef class Shelf:
-    cdef object lane
-    cdef int64_t size
-    cdef Block top
+    cdef public object lane
+    cdef public int64_t size
+    cdef public Block top
 
 
 @cython.final
 cdef class Heap:
-    cdef readonly object device, index, current_queue
-    cdef readonly Account account
+    cdef public object device, index, current_queue
+    cdef public Account account
     cdef public bint caching
     cdef public int64_t limit, reserved, in_use, peak
-    cdef readonly dict segments
-    cdef dict _quick, _pending
-    cdef list _large_keys
-    cdef tuple _free
-    cdef Shelf _shelf
+    cdef public dict segments
+    cdef public dict _quick, _pending
+    cdef public list _large_keys
+    cdef public tuple _free
+    cdef public Shelf _shelf
 
     @cython.locals(shelf=Shelf)
     cdef _clear(self)

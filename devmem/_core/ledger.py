@@ -145,7 +145,7 @@ class Sighting:
         self.serial = _ledger.serial = _ledger.serial + 1
         self.tally: Tally | None = None
         self.hold: Any = capi.weak(token, self)
-        tally = account.cached_tally(self.place, None)
+        tally = self.account.cached_tally(self.place, None)
         if COMPILED and not gate.busy and tally is not None:
             self._enter(tally)
         else:

@@ -4,7 +4,7 @@ from . cimport capi
 
 cdef bint COMPILED
 cdef int _OURS, _PLUMBING, _LIBRARY, _USERS
-cdef size_t _SLOTS
+cdef Py_ssize_t _SLOTS
 
 
 @cython.final
