@@ -14,6 +14,7 @@ DIRECTIVES = {
     "annotation_typing": False,  # Annotations are for mypy. The C types are in the .pxd files.
     "auto_pickle": False,
     "binding": False,
+    "boundscheck": False,
     "embedsignature": True,
     "embedsignature.format": "clinic",
 }

@@ -1,17 +1,17 @@
 cimport cython
 
 from ._core cimport capi
-from ._core.arena cimport Arena
+from ._core.arena cimport Arena, Shortcut
 from ._core.gate cimport Gate
 from ._core.owner cimport Owner
 
 cdef Gate gate
-cdef list shortcut
+cdef Shortcut shortcut
 cdef object Buffer, entered
 
 
 cdef Owner _blank()
 
 
-@cython.locals(arena=Arena, default=tuple)
+@cython.locals(arena=Arena)
 cdef Arena _arena(queue)

@@ -26,11 +26,9 @@ def _blank() -> Buffer[Any]:
 
 
 def _arena(queue: Any) -> Arena:
-    default = shortcut[0]
-    if default is not None and queue is None and not capi.value_of(entered) and not gate.forked:
-        arena, current_index = default
-        if not arena.closed and (current_index is None or current_index() == arena.heap.index):
-            return arena
+    arena = shortcut.arena
+    if arena is not None and queue is None and not capi.value_of(entered) and not gate.forked:
+        return arena if arena.is_current() else current_arena(queue)
     return current_arena(queue)
 
 

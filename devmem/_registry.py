@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import _backends
 from ._core import leaks
+from ._core.arena import Shortcut
 from ._core.context import Context
 from ._core.errors import NoDeviceError
 from ._core.gate import gate
@@ -24,7 +25,7 @@ from ._diagnostics.report import forget_idle_lines
 from ._diagnostics.snapshot import snapshot
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Hashable
+    from collections.abc import Hashable
 
     from ._core.arena import Arena
     from ._core.backend import DeviceInfo
@@ -35,8 +36,7 @@ _NAME = re.compile(rf"({'|'.join(_backends.LIBRARIES)})(?:\s*:\s*(\d{{1,9}}))?")
 _contexts: dict[tuple[str, Hashable], Context] = {}
 _opening = threading.RLock()
 _default_name: list[str] = []
-# The default context's arena and how to tell that the library's current device is still its own.
-shortcut: list[tuple[Arena, Callable[[], int] | None] | None] = [None]
+shortcut = Shortcut()
 
 
 def context(device: Any = None) -> Context:
@@ -135,7 +135,7 @@ def _get(name: str, key: Hashable, native: Any) -> Context:
 
 
 def _forget(closed: Context) -> None:
-    shortcut[0] = None
+    shortcut.arena = None
     for key, each in list(_contexts.items()):
         if each is closed:
             _contexts.pop(key, None)
@@ -152,9 +152,7 @@ def current_arena(queue: Any) -> Arena:
         source = stack[-1][0]
         arena = context()._open_arena() if source.closed else source._open_arena()
     elif queue is None:
-        default = _default()
-        arena = default._open_arena()
-        shortcut[0] = (arena, default._device.current_index)
+        arena = shortcut.arena = _default()._open_arena()
     else:
         return _context_of(queue)._open_arena()
     return arena if queue is None or arena.heap.device.owns(queue) else _context_of(queue)._open_arena()

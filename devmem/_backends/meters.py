@@ -9,7 +9,6 @@ from typing import Any
 
 import psutil
 
-
 _process = functools.lru_cache(1)(psutil.Process)
 
 

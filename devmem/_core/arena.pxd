@@ -17,23 +17,30 @@ cdef object MAX_BYTES
 
 @cython.final
 cdef class Arena:
-    cdef readonly object context, supply
+    cdef readonly object context, supply, wrap
     cdef readonly Heap heap
     cdef readonly bint closed
     cdef int64_t _rounding
-    cdef object _lane
     cdef object __weakref__
 
+    cdef bint is_current(self) except -1
     cpdef lane(self, queue)
+    @cython.locals(size=int64_t, taken=bint)
     cdef take(self, Lease lease, lane, error)
-    @cython.locals(heap=Heap, tally=Tally, block=Block)
-    cpdef bint take_quickly(self, Lease lease) except -1
+    @cython.locals(tally=Tally, block=Block)
+    cpdef bint take_quickly(self, Lease lease, lane, int64_t size) except -1
+    cpdef bint take_cached(self, Lease lease, lane, int64_t size) except -1
+
+
+@cython.final
+cdef class Shortcut:
+    cdef public Arena arena
 
 
 @cython.final
 cdef class Allocator:
     cdef Arena _arena
-    cdef object _lane, _queue, _reopen, _current_index, _error
+    cdef object _lane, _queue, _reopen, _error
 
     @cython.locals(lease=Lease)
     cdef _serve(self, Arena arena, lane, int64_t nbytes)

@@ -28,17 +28,23 @@ class Arena:
         self.context = context
         self.heap = Heap(device, account, limit)
         self.supply = Supply(self.heap)
+        self.wrap = device.wrap
         self.closed = False
         self._rounding = device.alignment - 1
-        self._lane: Lane | None = None  # The default lane when it was last asked for.
+
+    def is_current(self) -> bool:
+        """Whether it is open, and on the library's current device where there is such a thing."""
+        current = self.heap.current_index
+        return not self.closed and (current is None or current() == self.heap.index)
 
     def lane(self, queue: Any) -> Lane:
         """The lane of `queue`, which defaults to the context's queue or the library's current stream."""
-        lane = self._lane
-        if queue is None and lane is not None and not gate.forked:
+        if queue is None and not gate.forked:
             current = self.heap.current_queue
-            if current is None or (current(self.heap.index) is lane.queue and lane.in_order):
-                return lane
+            if current is None or current(self.heap.index) is self.heap.usual_queue:
+                lane = self.heap.usual_lane
+                if lane is not None:
+                    return lane
         return self._find_lane(queue)
 
     def _find_lane(self, queue: Any) -> Lane:
@@ -51,41 +57,52 @@ class Arena:
                 "Use devmem.alloc(..., queue=queue) or devmem.context(queue)."
             )
         lane = device.lane(queue)
-        if queue is None:
-            self._lane = lane
-            if self.closed:
-                self._lane = None
+        if queue is None and (lane.in_order or device.current_queue is None):
+            self._remember(lane, lane.queue)
+            if self.closed:  # By another thread, and a closed pool must pin nothing.
+                self._remember(None, None)
         return lane
+
+    def _remember(self, lane: Lane | None, queue: Any) -> None:
+        # Kept to the end, so that no destructor runs, and lets another thread in, between the two stores.
+        previous = self.heap.usual_lane, self.heap.usual_queue
+        self.heap.usual_lane, self.heap.usual_queue = lane, queue
+        del previous
 
     def take(self, lease: Lease, lane: Lane, error: type[OutOfMemoryError]) -> None:
         """Give a started lease its block, or raise `error`."""
         if debugging[0]:
             lease.stack = capture_stack()
-        if not (
-            not gate.busy and self.take_quickly(lease) if COMPILED else gate.attempt(self.take_quickly, lease)
-        ):
+        size = (lease.nbytes + self._rounding) & ~self._rounding
+        if COMPILED:
+            taken = not gate.busy and self.take_quickly(lease, lane, size)
+        else:
+            taken = gate.attempt(self.take_quickly, lease, lane, size)
+        if not taken:
             gate.check_fork()
-            self.supply.serve(lease, lane, (lease.nbytes + self._rounding) & ~self._rounding, error)
+            if not size or gate.entered() or not gate.run(self.take_cached, lease, lane, size):
+                self.supply.serve(lease, lane, size, error)
         if ledger.observer is not None:
             ledger.observe(lease.place)
 
-    def take_quickly(self, lease: Lease) -> bool:
-        heap, lane = self.heap, lease.lane
-        tally = heap.account.cached_tally(lease.place, lease.label)
-        if tally is None or lane is None or self.closed:
-            return False
-        block = heap.pop_quick((lease.nbytes + self._rounding) & ~self._rounding, lane)
-        if block is None:
+    def take_quickly(self, lease: Lease, lane: Lane, size: int) -> bool:
+        """From a quick list, for a line that has allocated before. Compiled, it calls no Python code."""
+        tally = self.heap.account.cached_tally(lease.place, lease.label)
+        block = None if tally is None or self.closed else self.heap.pop_quick(size, lane)
+        if tally is None or block is None:
             return False
         lease.occupy(block, tally)
         return True
+
+    def take_cached(self, lease: Lease, lane: Lane, size: int) -> bool:
+        return not self.closed and lease.accept(self.heap.find(size, lane))
 
     def close(self) -> None:
         """Close every buffer, and give back each segment now or when its last handle goes."""
         if gate.forked:
             return
         self.closed = self.supply.closed = True
-        self._lane = None
+        self._remember(None, None)
         place = places.caller(1)
         for lease in gate.run(self.heap.leases):
             lease.close(place)
@@ -94,6 +111,13 @@ class Arena:
     def stop_caching(self, wait: bool) -> None:
         self.heap.caching = False
         gate.submit(self.heap, wait)
+
+
+class Shortcut:
+    """The default context's arena, for as long as nothing has to be looked up again."""
+
+    def __init__(self) -> None:
+        self.arena: Arena | None = None
 
 
 class Allocator:
@@ -105,16 +129,15 @@ class Allocator:
         self._lane = lane
         self._queue = lane.queue if lane else None
         self._reopen = reopen
-        self._current_index = device.current_index
         self._error = device.allocator_error
 
     def __call__(self, nbytes: int) -> Any:
         if type(nbytes) is not int or not 0 <= nbytes <= MAX_BYTES:
             nbytes = layout(nbytes, "u1")[2]
         arena = self._arena
-        if not arena.closed and (self._current_index is None or self._current_index() == arena.heap.index):
+        if arena.is_current():
             try:
-                return self._serve(arena, self._lane or arena.lane(None), nbytes)
+                return self._serve(arena, arena.lane(None) if self._lane is None else self._lane, nbytes)
             except ReleasedError:  # The pool closed under this call.
                 pass
         successor = self._reopen()
@@ -123,6 +146,8 @@ class Allocator:
     def _serve(self, arena: Arena, lane: Lane, nbytes: int) -> Any:
         lease = Lease.__new__(Lease) if COMPILED else Lease()
         lease.start(arena.heap, lane, nbytes, places.user(), None)
+        if not nbytes:  # CuPy asks for these often, and there is nothing to track.
+            return arena.wrap(lease, None)
         token = lease.watch()
         arena.take(lease, lane, self._error)
-        return arena.heap.device.wrap(lease, token)
+        return arena.wrap(lease, token)

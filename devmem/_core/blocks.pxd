@@ -8,8 +8,7 @@ from .ledger cimport Account
 cdef class Segment:
     cdef public object memory
     cdef public int64_t size, number, users
-    cdef public bint small, shared
-    cdef public bint recurring
+    cdef public bint small, shared, recurring
     cdef public Block first
     cdef public dict taken
 
@@ -33,7 +32,7 @@ cdef class Shelf:
 
 @cython.final
 cdef class Heap:
-    cdef public object device, index, current_queue
+    cdef public object device, index, current_index, current_queue, usual_lane, usual_queue
     cdef public Account account
     cdef public bint caching
     cdef public int64_t limit, reserved, in_use, peak

@@ -68,7 +68,11 @@ class Heap:
         self.account = account
         self.limit = limit
         self.index = device.index
+        self.current_index = device.current_index
         self.current_queue = device.current_queue
+        # The default lane when last asked for, and the library's current queue that it stood for.
+        self.usual_lane: Lane | None = None
+        self.usual_queue: Any = None
         self.caching = True
         self.reserved = self.in_use = self.peak = 0
         self.segments: dict[Segment, None] = {}
@@ -139,6 +143,9 @@ class Heap:
 
     def find(self, size: int, lane: Lane) -> Block | None:
         """The best fit among the blocks that `lane` can use at once."""
+        block = self.pop_quick(size, lane)
+        if block is not None:
+            return block
         if self._pending:
             self._poll(_POLLS)
         # Small blocks stay on their quick lists while there is other room: loops ask for them again.

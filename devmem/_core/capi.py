@@ -8,7 +8,7 @@ from __future__ import annotations
 import sys
 from contextvars import ContextVar
 from operator import attrgetter
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import ref
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ value_of = ContextVar.get
 weak = ref
 instance_of = object.__new__
 # The frame `depth` above the caller's. Compiled functions have no frames, so there it is the top one.
-frame_above = sys._getframe
+frame_above: Callable[[int], Any] = sys._getframe
 
 
 # Cython's class decorators, for where Cython is not installed.

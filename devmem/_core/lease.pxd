@@ -42,6 +42,7 @@ cdef class Lease:
 
     cdef void start(self, Heap heap, lane, int64_t nbytes, Place place, label) noexcept
     cpdef void occupy(self, Block block, Tally tally) noexcept
+    cpdef bint accept(self, Block block) except -1
     cpdef check(self)
     cdef watch(self)
     @cython.locals(grip=Grip)

@@ -99,6 +99,12 @@ class Lease:
         self.heap.occupy(block, self)
         tally.add(self.nbytes)
 
+    def accept(self, block: Block | None) -> bool:
+        """Occupy `block`, if one was found."""
+        if block is not None:
+            self.occupy(block, self.heap.account.tally(self.place, self.label))
+        return block is not None
+
     def recount(self) -> None:
         assert self.tally is not None
         self.tally.add(self.nbytes)
@@ -167,10 +173,10 @@ class Lease:
 
     def _note_current(self) -> None:
         """The stream that is current when a holder goes is the likeliest to have work on the memory."""
-        lane, current = self.lane, self.heap.current_queue
-        if current is not None and lane is not None:
+        current = self.heap.current_queue
+        if current is not None:
             queue = current(self.heap.index)
-            if queue is not lane.queue or not lane.in_order:
+            if queue is not self.heap.usual_queue or self.lane is not self.heap.usual_lane:
                 self.note(self.heap.device.lane(queue))
 
     def close(self, place: Place) -> None:

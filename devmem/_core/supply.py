@@ -49,7 +49,7 @@ class Supply:
         if gate.entered() or not size:
             self._serve_aside(lease, error)
             return
-        if gate.run(self._reuse, lease, lane, size) or self._grow(lease, lane, size, False):
+        if self._grow(lease, lane, size, False):
             return
         for relieve in (self._await_frees, self._trim_device, self._collect):
             relieve(lane, size)
@@ -66,16 +66,6 @@ class Supply:
 
     def await_departures(self) -> None:
         outstanding(self.heap.account, _PATIENCE)
-
-    def _occupy(self, lease: Lease, block: Block | None) -> bool:
-        if block is not None:
-            lease.occupy(block, self.heap.account.tally(lease.place, lease.label))
-        return block is not None
-
-    def _reuse(self, lease: Lease, lane: Lane, size: int) -> bool:
-        if self.closed:
-            return False
-        return self._occupy(lease, self.heap.pop_quick(size, lane) or self.heap.find(size, lane))
 
     def _grow(self, lease: Lease, lane: Lane, size: int, pressed: bool) -> bool:
         heap = self.heap
@@ -134,14 +124,14 @@ class Supply:
         heap = self.heap
         if self.closed or not self._pooling:
             return False
-        if self._reuse(lease, lane, size):
+        if lease.accept(heap.find(size, lane)):
             return True
         grown = heap.reserved + self._segment_size(size)
-        if grown > self._backlog(size) and self._occupy(lease, heap.find_behind(size, lane)):
+        if grown > self._backlog(size) and lease.accept(heap.find_behind(size, lane)):
             return True
         ceiling = int(_SLACK * max(heap.peak, heap.in_use + size)) + 2 * _MIN_SEGMENT
         # A segment that was given back and then needed again is split, so that a loop does not thrash.
-        if grown > ceiling and self._occupy(lease, heap.find_anywhere(size, lane, True)):
+        if grown > ceiling and lease.accept(heap.find_anywhere(size, lane, True)):
             return True
         excess = max(grown - ceiling, size - self._room())
         if excess > 0 or pressed:
@@ -155,13 +145,13 @@ class Supply:
 
     def _scavenge(self, lease: Lease, lane: Lane, size: int) -> bool:
         size += -size % self.heap.device.alignment
-        return not self.closed and self._occupy(lease, self.heap.find_anywhere(size, lane, False))
+        return not self.closed and lease.accept(self.heap.find_anywhere(size, lane, False))
 
     def _install(self, segment: Segment, lease: Lease, lane: Lane, size: int) -> bool:
         if self.closed:
             return False
         self.heap.add(segment)
-        return self._occupy(lease, self.heap.take_first(segment, size, lane))
+        return lease.accept(self.heap.take_first(segment, size, lane))
 
     def _serve_aside(self, lease: Lease, error: type[OutOfMemoryError]) -> None:
         """Serve an empty request, or one from a handler that interrupted this thread inside the gate.

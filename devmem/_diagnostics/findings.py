@@ -72,8 +72,8 @@ class Findings:
     def __str__(self) -> str:
         lines = [
             f"devmem: {', '.join(self.problems()) or 'no leak found'}",
-            f"At the end: {format_bytes(self.final._held())} held, {format_bytes(self.final.cached_bytes)} cached."
-            f" Peak: {format_bytes(self.peak)}. {plural(self.contexts_made, 'context')} made.",
+            f"At the end: {format_bytes(self.final._held())} held, "
+            f"{format_bytes(self.final.cached_bytes)} cached. Peak: {format_bytes(self.peak)}. {plural(self.contexts_made, 'context')} made.",
             *self.hints(),
         ]
         for row in self.rows[:_ROWS_PRINTED]:

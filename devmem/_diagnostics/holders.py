@@ -145,8 +145,9 @@ def _describe_rest(search: HeapSearch, rest: list[Any], cycles: dict[Any, list[A
         cycle = cycles[waiting[0]]
         start = next((n for n, each in enumerate(cycle) if type(each) not in (dict, list, tuple)), 0)
         loop = [*cycle[start:], *cycle[: start + 1]]
+        text = expression(f"<a {type(loop[0]).__name__}>", loop)
         lines += [
-            f"{len(waiting):,} held only by a reference cycle: {expression(f'<a {type(loop[0]).__name__}>', loop)}",
+            f"{len(waiting):,} held only by a reference cycle: {text}",
             "  It is waiting for the garbage collector. Call gc.collect(), or break the cycle.",
         ]
     if search.stopped_early:
@@ -155,7 +156,7 @@ def _describe_rest(search: HeapSearch, rest: list[Any], cycles: dict[Any, list[A
         )
     elif len(rest) > len(waiting):
         lines.append(
-            f"{len(rest) - len(waiting):,} held by no Python variable. An extension module may hold it, such as "
-            "a DLPack consumer, an FFT plan or a NumPy object array."
+            f"{len(rest) - len(waiting):,} held by no Python variable. An extension module may hold it, "
+            "such as a DLPack consumer, an FFT plan or a NumPy object array."
         )
     return lines

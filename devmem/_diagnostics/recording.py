@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _POINTS = 512
 _LINES_PER_POINT = 12
 _MAX_LINES = 2000
-_MAX_STRIDE = 64
+_SAMPLES_PER_STRIDE, _DOUBLINGS = 100, 6  # A busy line is sampled ever less often, down to 1 time in 64.
 _SEARCHES = 8
 
 
@@ -62,7 +62,7 @@ class _Track:
 
     def __init__(self, now: tuple[int, float]) -> None:
         self.series = Series()
-        self.samples = 0
+        self.samples = self.allocations = self.first_bytes = 0
         self.stride = 1
         self.first = self.last = now
         self.holders: list[str] = []
@@ -116,13 +116,15 @@ class Recording:
             track = self._tracks[line] = _Track(now)
         track.series.add(sum(account.held_at(place) for account in list(ledger.accounts.values())))
         track.last = now
+        track.first_bytes = track.first_bytes or track.series.value
         track.samples += 1
+        track.allocations += track.stride
         # What a function holds is gone once it returns, so the holders are looked for while they exist.
         if self._searches > 0 and not track.holders and track.series.rate():
             self._searches -= 1
             members = [each for each in allocations() if (each.place.file, each.place.line) == line[:2]]
             track.holders = find_holders({(*line, None): members}, seconds=0.25).get((*line, None), [])
-        track.stride = min(1 + track.samples // 128, _MAX_STRIDE)
+        track.stride = 1 << min(track.samples // _SAMPLES_PER_STRIDE, _DOUBLINGS)
         return track.stride
 
     def growing(self) -> dict[Growth, list[str]]:
@@ -133,5 +135,7 @@ class Recording:
             span = (track.last[0] - track.first[0], track.last[1] - track.first[1])
             is_recent = serial - track.last[0] <= span[0] / 2 and seconds - track.last[1] <= max(span[1], 1.0)
             if is_recent and (rate := track.series.rate()):
-                found[Growth(line, track.series.value, rate / track.stride, None)] = track.holders
+                average = (track.series.value - track.first_bytes) / (track.allocations - 1)
+                rate = average if average > 0 else rate / track.stride
+                found[Growth(line, track.series.value, rate, None)] = track.holders
         return dict(sorted(found.items(), key=lambda item: -item[0].held))

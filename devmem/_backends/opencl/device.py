@@ -14,6 +14,7 @@ import pyopencl.tools
 from ..._core.backend import Device
 from ..._core.errors import OutOfMemoryError, ReleasedError
 from .array import Array, lease_of
+from .handles import sub_buffer
 from .lane import Queue
 from .listing import describe, meter
 
@@ -39,10 +40,6 @@ class AllocatorOutOfMemoryError(OutOfMemoryError, cl.MemoryError):
     routine = "create_buffer"
     code = cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE
     __str__ = Exception.__str__
-
-
-def _keep() -> None:
-    """Stands in for ``release()`` on a buffer's handle, which the buffer still needs."""
 
 
 class OpenCLDevice(Device):
@@ -102,20 +99,7 @@ class OpenCLDevice(Device):
     def free(self, memory: Any, fences: list[Fence]) -> None:
         memory.release()  # The driver keeps it for as long as queued work uses it.
 
-    def wrap(self, lease: Lease, token: object) -> Any:
-        block = lease.block
-        if block is None or not lease.nbytes:
-            return None
-        # A sub-buffer costs more than the rest of an allocation, so it stays with its block. Each lease
-        # gets a Python object of its own, whose death says that the lease's last holder has gone.
-        if block.view is None or block.view[0] != lease.nbytes:
-            view = block.segment.memory.get_sub_region(block.offset, lease.nbytes)
-            block.view = (lease.nbytes, view.int_ptr, view)
-        handle: Any = _Buffer.from_int_ptr(block.view[1])
-        handle._devmem_lease = lease
-        handle._devmem_token = holder = [token]
-        handle.release = holder.clear if lease.owner is None else _keep
-        return handle
+    wrap = staticmethod(sub_buffer)
 
     def array(self, grip: Grip, shape: tuple[int, ...], dtype: np.dtype[Any], allocator: Allocator) -> Any:
         return Array.over(grip, shape, dtype, allocator)

@@ -36,7 +36,8 @@ class _Tracker:
     def _account(self, context: Any) -> Account:
         """SVM allocators do not tell their context, so theirs is taken to be the last one seen."""
         if context is None:
-            return self._latest or self._of_device(all_devices()[0])
+            self._latest = self._latest or self._of_device(all_devices()[0])
+            return self._latest
         account = self._latest = self._accounts.get(context.int_ptr)
         if account is None:
             if len(self._accounts) > 64:
@@ -57,7 +58,8 @@ class _Tracker:
 
     def allocated(self, allocator: Any, made: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if made is not None:  # As requested, not as a pool rounds it.
-            self._sight(made, int(args[0]) if args else made.size, getattr(made, "context", None))
+            context = getattr(made, "context", None) if len(all_devices()) > 1 else None
+            self._sight(made, int(args[0]) if args else made.size, context)
 
     def _sight(self, made: Any, size: int, context: Any) -> None:
         if size and self.active:
