@@ -1,34 +1,58 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PXD := $(shell find devmem -name '*.pxd')
+INTERPRETED := PYTHONPATH=$(CURDIR)/build/interpreted $(BIN)/python -P -m pytest --import-mode=append --core=interpreted
 
-.PHONY: demo test test-gpu lint bench soak clean
+.PHONY: demo test test-compiled test-interpreted test-install test-gpu soak lint bench clean build/interpreted
 
-demo: $(VENV)/.demo
+demo: $(VENV)/.built
 	$(BIN)/python examples/quickstart.py
 
-test: $(VENV)/.test
-	$(BIN)/python -m pytest
+test: test-compiled test-interpreted
 
-# For a machine that already has CuPy and a GPU. It installs nothing.
+test-compiled: $(VENV)/.built $(VENV)/.tools
+	$(BIN)/python -m pytest --core=compiled $(ARGS)
+
+test-interpreted: $(VENV)/.tools build/interpreted
+	$(INTERPRETED) $(ARGS)
+
+test-install: $(VENV)/.tools
+	$(BIN)/python -m pytest tests/install/check_installs.py
+
+# For a machine that already has CuPy, a GPU, pytest and devmem's own requirements. It installs nothing.
 test-gpu:
-	$(PYTHON) -m pytest --backend=cuda --require-gpu tests/contract tests/backends/cuda tests/test_examples.py
+	$(PYTHON) -m pytest --backend=cuda --require-gpu tests/contract tests/backends/cuda tests/stress/test_chaos.py tests/test_examples.py tests/test_docs.py
 
-lint: $(VENV)/.test
+soak: ARGS = --soak tests/stress tests/workloads
+soak: test
+
+lint: $(VENV)/.tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --strict
 
-$(VENV)/.demo: pyproject.toml
+bench: $(VENV)/.built $(VENV)/.tools
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# The package as it is installed where there is no C compiler.
+build/interpreted:
+	rm -rf $@ && mkdir -p $@ && cp -R devmem $@ && find $@ -name '*.so' -delete
+
+$(VENV)/.made:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -q 'pip>=25.1'
+	touch $@
+
+# An editable install compiles in place, so it is done again when a compiled source changes.
+$(VENV)/.built: $(VENV)/.made pyproject.toml setup.py $(PXD) $(PXD:.pxd=.py)
 	$(BIN)/python -m pip install -q -e '.[pocl]'
 	$(BIN)/python tools/ensure_opencl.py
 	touch $@
 
-$(VENV)/.test: $(VENV)/.demo
+$(VENV)/.tools: pyproject.toml | $(VENV)/.built
 	$(BIN)/python -m pip install -q --group test
 	touch $@
 
 clean:
-	rm -rf $(VENV) build dist
+	rm -rf $(VENV) build dist && find devmem -name '*.so' -delete

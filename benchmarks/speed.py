@@ -3,12 +3,15 @@
 import contextlib
 import random
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 
 import devmem
+from devmem._core.ledger import ledger
+from devmem._diagnostics.recording import Recording
 
-from .timing import compare
+from .timing import best_of, compare
 
 MiB = 1 << 20
 
@@ -54,22 +57,42 @@ def conjugate_gradient(peer, diagonal, b):
     return x
 
 
+LOOPS = {"small-array arithmetic": arithmetic, "conjugate gradient": conjugate_gradient}
+
+
 def array_loops(peer):
     host = np.linspace(1, 50, 1024, dtype=np.float32)
     theirs = peer.array(host), peer.array(host)
     allocator = devmem.context().pool.allocator
     with devmem.to_device(host) as x, devmem.to_device(host) as y:
-        for name, loop in (
-            ("small-array arithmetic", arithmetic),
-            ("conjugate gradient", conjugate_gradient),
-        ):
+        for name, loop in LOOPS.items():
 
             def ours(loop=loop):
                 with _allocating_from(peer, allocator):
                     loop(peer, x.array, y.array)
 
-            times = compare(ours, lambda loop=loop: loop(peer, *theirs), number=3, finish=peer.finish)
+            times = compare(
+                ours, lambda loop=loop: loop(peer, *theirs), number=1, repeat=60, finish=peer.finish
+            )
             yield f"{name} on buf.array", peer.pool_name, *times
+
+
+def under_devmem_run(peer):
+    """The library's own loops, with and without what `devmem run` sets up around a script."""
+    host = np.linspace(1, 50, 1024, dtype=np.float32)
+    x, y = peer.array(host), peer.array(host)
+    for name, loop in LOOPS.items():
+        best, work = [float("inf")] * 2, partial(loop, peer, x, y)
+        recording = Recording()
+        observer = ledger.observer
+        for _ in range(16):
+            with devmem.install():
+                ledger.observer = observer
+                best[0] = min(best[0], best_of(work, peer.finish))
+                ledger.observer = None
+            best[1] = min(best[1], best_of(work, peer.finish))
+        recording.stop()
+        yield f"{name} under devmem run", "untracked", *best
 
 
 def transfers(peer):
@@ -143,6 +166,7 @@ BENCHMARKS = (
     alloc_and_close,
     empty_arrays,
     array_loops,
+    under_devmem_run,
     transfers,
     many_live_buffers,
     fresh_large_buffer,

@@ -17,6 +17,10 @@ def compare(ours, peers, *, number, repeat=15, names=None, finish=lambda: None):
     return tuple(best)
 
 
+def best_of(work, finish, repeat=25):
+    return min(timeit.repeat(lambda: (work(), finish()), number=1, repeat=repeat))
+
+
 def seconds(value):
     for unit, scale in (("s", 1), ("ms", 1e-3), ("us", 1e-6)):
         if value >= scale:

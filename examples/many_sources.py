@@ -50,6 +50,4 @@ with devmem.to_device(rate) as medium:
         assert np.allclose(result, on_the_host(source, rate), atol=1e-5)
 
 end = devmem.snapshot()
-print(
-    f"{count} sources, {end.context_count} context, {end.driver_allocs} driver allocation, peak {end.peak_bytes} B"
-)
+print(f"{count} sources, {end.context_count} context, {end.driver_allocs} driver allocation")

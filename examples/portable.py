@@ -3,7 +3,10 @@
 import devmem
 
 OPENCL = "#define KERNEL kernel\n#define GLOBAL global\n#define INDEX ((int)get_global_id(0))\n"
-CUDA = '#define KERNEL extern "C" __global__\n#define GLOBAL\n#define INDEX ((int)(blockIdx.x * 64 + threadIdx.x))\n'
+CUDA = """#define KERNEL extern "C" __global__
+#define GLOBAL
+#define INDEX ((int)(blockIdx.x * 64 + threadIdx.x))
+"""
 
 
 def build(name, source):

@@ -3,33 +3,31 @@
 import ctypes
 import gc
 import os
-import subprocess
-import sys
 import warnings
 from pathlib import Path
 
 import pytest
 
 import devmem
+from devmem._core.gate import COMPILED
 from tests import standin
 from tests.rigs import RIGS
 from tests.support import ROOT
 
-_HAS_GPU = """
-import ctypes
-driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
-raise SystemExit(driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) or not count.value)
-"""
+CORE = "compiled" if COMPILED else "interpreted"
 _M_MMAP_THRESHOLD = -3
 
 
 def pytest_addoption(parser):
     parser.addoption("--backend", action="append", choices=list(RIGS), help="test only this back end")
     parser.addoption("--require-gpu", action="store_true", help="fail where CUDA would be the stand-in")
+    parser.addoption("--core", choices=["compiled", "interpreted"], help="fail if devmem's core is the other")
     parser.addoption("--soak", action="store_true", help="run the randomised tests for much longer")
 
 
 def pytest_configure(config):
+    if config.getoption("--core") not in (None, CORE):
+        raise pytest.UsageError(f"--core: the devmem in {Path(devmem.__file__).parent} is {CORE}")
     for name in [name for name in os.environ if name.startswith("DEVMEM_")]:
         del os.environ[name]
     os.environ["POCL_DEVICES"] = "pthread pthread"
@@ -37,19 +35,17 @@ def pytest_configure(config):
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "131072"
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 131072)
     paths = [os.environ.get("PYTHONPATH"), str(Path(devmem.__file__).parent.parent), str(ROOT)]
-    if subprocess.run([sys.executable, "-c", _HAS_GPU], capture_output=True, check=False).returncode:
+    standin.load_unless_gpu()
+    if standin.loaded():
         if config.getoption("--require-gpu"):
             raise pytest.UsageError("--require-gpu: the NVIDIA driver lists no device")
-        standin.load()
         paths.append(str(Path(standin.__file__).parent / "site"))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 
 def pytest_report_header():
-    from devmem._core.gate import COMPILED
-
     cuda = "the stand-in" if standin.loaded() else "a real GPU"
-    return f"devmem: {'compiled' if COMPILED else 'interpreted'}, CUDA on {cuda}"
+    return f"devmem: {CORE}, CUDA on {cuda}"
 
 
 def pytest_generate_tests(metafunc):

@@ -18,9 +18,12 @@ EXPECTED = {
 OPENCL_ONLY = {"conjugate_gradient"}
 NAMES = sorted({path.stem for path in (ROOT / "examples").glob("*.py")} - {"portable"})
 # The stand-in counts kernels and does not run them, so there -O turns the checks against NumPy off.
-ON_STANDIN = (
-    "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__'); from tests import standin; print(standin.counters())"
-)
+ON_STANDIN = """
+import runpy, sys
+runpy.run_path(sys.argv[1], run_name="__main__")
+from tests import standin
+print(standin.counters())
+"""
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -41,7 +41,7 @@ def test_a_leak_is_named_with_its_source_and_holder(backend, launch, tmp_path):
 
 
 def test_growth_inside_a_function_that_has_returned_is_still_named(backend, launch):
-    main = "def main():\n    kept = [new(1024) for _ in range(5)]\n    for _ in range(500): kept.append(new(1024))"
+    main = "def main():\n    kept = []\n    for _ in range(500): kept.append(new(1024))"
     result = launch(f"{UPLOAD[backend]}\n{main}\nmain()", "--fail-on-leak")
     assert result.returncode == 1 and "keeps growing by 1.0 KiB" in result.stderr
     assert "held by kept[" in result.stderr and "in main)" in result.stderr
@@ -53,7 +53,7 @@ def test_growth_inside_a_function_that_has_returned_is_still_named(backend, laun
         "for n in range(3000): x = new(1 + n * 7919 % 5000)",
         "cache = {}\nfor n in range(600): cache[n % 100] = new(1024)",
         "for _ in range(20): batch = None; batch = [new(1024) for _ in range(60)]",
-        "import devmem\nlayers = [new(1024) for _ in range(80)]\nfor _ in range(300): devmem.alloc(9).close()",
+        "layers = [new(1024) for _ in range(80)]\nfor n in range(300): x = new(9)",
     ],
     ids=["noise", "bounded cache", "sawtooth", "set-up"],
 )

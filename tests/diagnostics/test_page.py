@@ -17,9 +17,10 @@ large = devmem.alloc(2**20)  # <img src=x onerror="document.title = 'hacked'">
 middle = devmem.alloc(5000)
 """
 CLICK_TWICE = """<script>
-const header = document.querySelectorAll("th")[1], keys = () => [...body.rows].map(r => r.cells[1].dataset.key);
-document.body.dataset.orders = [0, 1].map(() => (header.click(), keys().join(" "))).join("/");
-</script>""".replace("header", "second")
+const second = document.querySelectorAll("th")[1];
+const keys = () => [...body.rows].map(r => r.cells[1].dataset.key);
+document.body.dataset.orders = [0, 1].map(() => (second.click(), keys().join(" "))).join("/");
+</script>"""
 
 
 @pytest.mark.only("opencl")

@@ -27,6 +27,7 @@ __all__ = [
     "fault_pending",
     "hold",
     "load",
+    "load_unless_gpu",
     "loaded",
     "release",
     "set_capacity",
@@ -44,6 +45,12 @@ _HEADERS = {
     "nvidia-cuda-runtime-cu12": "nvidia/cuda_runtime/include",
     "nvidia-cuda-nvcc-cu12": "nvidia/cuda_nvcc/include",
 }
+
+_HAS_GPU = """
+import ctypes
+driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+raise SystemExit(driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) or not count.value)
+"""
 
 _loading = threading.Lock()
 _library: ctypes.CDLL | None = None
@@ -81,6 +88,12 @@ def load() -> None:
         _redirect_bindings(library)
         os.environ.setdefault("CUPY_CACHE_DIR", str(_BUILD / "kernels"))
         _library = library
+
+
+def load_unless_gpu() -> None:
+    """Call `load()` if the NVIDIA driver lists no device. The driver is asked in another process."""
+    if subprocess.run([sys.executable, "-c", _HAS_GPU], capture_output=True, check=False).returncode:
+        load()
 
 
 def loaded() -> bool:

@@ -8,10 +8,10 @@ import logging
 import random
 import signal
 import sys
-import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import psutil
@@ -81,10 +81,8 @@ def releasing(rig, scale):
         rng, kept = random.Random(seed), []
         try:
             for _ in range(300 * scale if seed else 0):
-                try:
+                with suppress(devmem.ReleasedError):
                     step(rng, kept, [None])
-                except devmem.ReleasedError:
-                    pass
         finally:
             finished.append(seed)
         while not seed and len(finished) < 8:

@@ -1,0 +1,108 @@
+"""The public surface is a promise: a name or argument may be added here, and none may go."""
+
+import ast
+import dataclasses
+import inspect
+
+import pytest
+
+import devmem
+import devmem.dask
+from tests.support import ROOT
+
+ALLOCATING = {
+    "alloc": "shape, dtype=uint8, *, queue=None, label=None",
+    "zeros": "shape, dtype, *, queue=None, label=None",
+    "to_device": "host, dtype=None, *, queue=None, label=None",
+}
+FUNCTIONS = {
+    **ALLOCATING,
+    "batches": "source, rows, *, queue=None",
+    "close": "*objects",
+    "context": "device=None",
+    "debug": "on=True",
+    "devices": "",
+    "install": "",
+    "isolated": "fn, /, *args, **kwargs",
+    "no_leaks": "",
+    "release_all": "",
+    "report": "label=None, *, interval=None, file=None",
+    "scope": "",
+    "scoped": "function",
+    "share": "array",
+    "snapshot": "",
+    "trim": "",
+    "watch": "iterable, *, max_growth=None",
+    "why": "target=None",
+    "Pool": "context=None, *, limit=None",
+    "Workers": "max_workers=1, *, max_tasks=None, max_growth=None, devices=None",
+}
+METHODS = {
+    "Buffer": {
+        "set": "host, *, start=None",
+        "get": "*, out=None, start=0, stop=None",
+        "fill": "value",
+        "copy_from": "other",
+        "used_on": "queue",
+        "close": "",
+        "detach": "",
+    },
+    "Context": {**ALLOCATING, "synchronize": "", "close": ""},
+    "Pool": {**ALLOCATING, "trim": "", "close": ""},
+    "Scope": {"keep": "value"},
+    "Record": {"close": ""},
+    "Snapshot": {"to_dict": ""},
+    "Site": {},
+    "DeviceInfo": {},
+}
+ATTRIBUTES = {
+    "Buffer": "shape dtype size nbytes label context closed queue data array",
+    "Context": "backend device handle queue pool closed",
+    "Pool": "limit closed allocator",
+    "Snapshot": "live_bytes live_count retained_bytes cached_bytes reserved_bytes peak_bytes external_bytes "
+    "untracked_bytes leaked_count driver_allocs context_count sites devices",
+    "Site": "file line function label live_bytes live_count retained_bytes",
+    "DeviceInfo": "id name total_bytes max_alloc_bytes",
+}
+OTHERS = (
+    "Borrowed DevmemError ForkError InvalidSizeError LeakError LeakWarning NoDeviceError OutOfMemoryError "
+    "ReleasedError WorkerError"
+)
+
+
+def arguments(function):
+    parameters = inspect.signature(function).parameters.values()
+    bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
+    return str(inspect.Signature(bare))[1:-1].replace("<class 'numpy.uint8'>", "uint8")
+
+
+def test_the_names_are_exactly_these():
+    assert set(devmem.__all__) == {*FUNCTIONS, *METHODS, *OTHERS.split()}
+    assert {name for name in vars(devmem) if name[0].isalpha()} == {*devmem.__all__, "dask"}
+    assert sorted(devmem.dask.__all__) == ["Plugin", "snapshot"]
+    assert (arguments(devmem.dask.Plugin), arguments(devmem.dask.snapshot)) == ("limit=None", "client")
+    assert all(getattr(devmem, name).__doc__ for name in devmem.__all__)
+
+
+def test_the_functions_take_these_arguments():
+    assert {name: arguments(getattr(devmem, name)) for name in FUNCTIONS} == FUNCTIONS
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_class_has_exactly_these_members_and_documents_them(name):
+    cls = getattr(devmem, name)
+    fields = {each.name for each in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
+    members = {member for member in dir(cls) if member[0] != "_"} - fields
+    assert members | fields == {*METHODS[name], *ATTRIBUTES.get(name, "").split()}
+    assert {method: arguments(getattr(cls, method)) for method in METHODS[name]} == METHODS[name]
+    assert all(getattr(cls, member).__doc__ for member in members)
+
+
+def test_imports_point_inward():
+    for path in (ROOT / "devmem").rglob("*.py"):
+        layer = path.relative_to(ROOT / "devmem").parts[0]
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, (ast.Import, ast.ImportFrom)):
+                module = getattr(node, "module", None) or node.names[0].name
+                assert layer == "_backends" or module.partition(".")[0] not in ("cupy", "pyopencl"), path
+                assert layer != "_core" or getattr(node, "level", 0) <= 1, path
