@@ -73,7 +73,8 @@ class Findings:
         lines = [
             f"devmem: {', '.join(self.problems()) or 'no leak found'}",
             f"At the end: {format_bytes(self.final._held())} held, "
-            f"{format_bytes(self.final.cached_bytes)} cached. Peak: {format_bytes(self.peak)}. {plural(self.contexts_made, 'context')} made.",
+            f"{format_bytes(self.final.cached_bytes)} cached. Peak: {format_bytes(self.peak)}. "
+            f"{plural(self.contexts_made, 'context')} made.",
             *self.hints(),
         ]
         for row in self.rows[:_ROWS_PRINTED]:
