@@ -1,9 +1,11 @@
 """What the contract suite needs from each back end, done with the library alone and not through devmem."""
 
 import time
+from contextlib import nullcontext
 
 import numpy as np
 import psutil
+import pytest
 
 import devmem
 from tests import standin
@@ -22,6 +24,9 @@ class OpenCLRig:
     def queue(self, unordered=False):
         flags = self.cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE if unordered else 0
         return self.cl.CommandQueue(devmem.context().handle, properties=flags)
+
+    def current(self, queue):
+        return nullcontext()
 
     def foreign_queue(self):
         return self.cl.CommandQueue(self.cl.Context(devmem.context().handle.devices))
@@ -83,9 +88,11 @@ class CudaRig:
     def queue(self, unordered=False):
         return self.cupy.cuda.Stream.ptds if unordered else self.cupy.cuda.Stream(non_blocking=True)
 
-    def foreign_queue(self):
-        import pytest
+    def current(self, queue):
+        """Make `queue` CuPy's current stream, which would otherwise count as a second queue."""
+        return queue
 
+    def foreign_queue(self):
         if self.cupy.cuda.runtime.getDeviceCount() < 2:
             pytest.skip("needs a second GPU")
         with self.cupy.cuda.Device(1):

@@ -27,6 +27,7 @@ class Arena:
     def __init__(self, context: Any, device: Device, account: Account, limit: int) -> None:
         self.context = context
         self.heap = Heap(device, account, limit)
+        self.heap.arena = self  # So that its context can find it for as long as it has memory.
         self.supply = Supply(self.heap)
         self.wrap = device.wrap
         self.closed = False

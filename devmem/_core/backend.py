@@ -87,6 +87,10 @@ class Lane(ABC):
     def copy(self, target: Any, offset: int, source: Any, nbytes: int) -> None:
         """Queue a copy from the start of `source` to `offset` in `target`."""
 
+    def seed(self, handle: Any, host: NDArray[np.uint8]) -> None:
+        """Upload a few bytes of ordinary host memory, if possible without waiting for earlier work."""
+        self.upload(handle, 0, host)
+
     def follow(self, other: Lane) -> None:
         """Hold back later work until the work now queued on `other` is done."""
         if other is not self or not self.in_order:

@@ -67,6 +67,7 @@ class Heap:
         self.device = device
         self.account = account
         self.limit = limit
+        self.arena: object = None
         self.index = device.index
         self.current_index = device.current_index
         self.current_queue = device.current_queue

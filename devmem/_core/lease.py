@@ -175,7 +175,10 @@ class Lease:
         """The stream that is current when a holder goes is the likeliest to have work on the memory."""
         current = self.heap.current_queue
         if current is not None:
-            queue = current(self.heap.index)
+            try:
+                queue = current(self.heap.index)
+            except RuntimeError:  # The driver is broken, so this thread has queued nothing.
+                return
             if queue is not self.heap.usual_queue or self.lane is not self.heap.usual_lane:
                 self.note(self.heap.device.lane(queue))
 
@@ -196,7 +199,7 @@ class Lease:
     def _revoke(self) -> None:
         grip = self.grip
         if grip is not None:
-            grip.handle = grip.token = self.grip = None
+            grip.token = grip.handle = self.grip = None  # The token first: arrays test it after reading.
 
     def __call__(self, dead: object) -> None:
         self.finalize()

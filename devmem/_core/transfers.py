@@ -56,7 +56,7 @@ def fill(lease: Lease, pattern: bytes) -> None:
     else:
         seed = pattern * max(min(lease.nbytes, _SEED) // len(pattern), 1)
         done = len(seed)
-        lane.upload(grip.handle, 0, np.frombuffer(seed, np.uint8))
+        lane.seed(grip.handle, np.frombuffer(seed, np.uint8))
     while done < lease.nbytes:
         count = min(done, lease.nbytes - done)
         lane.copy(grip.handle, done, grip.handle, count)

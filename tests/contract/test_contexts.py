@@ -1,5 +1,7 @@
 """The registry, teardown and the fork guard."""
 
+import gc
+
 import numpy as np
 import pytest
 
@@ -80,6 +82,13 @@ def test_release_all_never_frees_under_a_handle_and_says_so(rig, caplog):
     devmem.trim()
     del handle
     assert devmem.snapshot().reserved_bytes == 0
+
+
+def test_release_all_finds_an_array_whose_pool_was_dropped():
+    array = devmem.Pool().to_device([1, 2]).array
+    gc.collect()
+    devmem.release_all()
+    assert held() == (0, 16) and array.get().tolist() == [1, 2]
 
 
 def test_allocating_goes_on_after_release_all_inside_with():

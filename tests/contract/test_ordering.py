@@ -11,7 +11,7 @@ from tests.support import KiB, MiB
 
 def late_write_then_close(rig, queue, nbytes, *, own=None):
     """Leave a write of 0xEE held back on `queue`, close the buffer, and return the write's release."""
-    with devmem.alloc(nbytes, queue=own or queue) as old:
+    with rig.current(own or queue), devmem.alloc(nbytes, queue=own or queue) as old:
         if own is not None:
             old.used_on(queue)
         return rig.write_late(queue, old.data, 0xEE, nbytes)
@@ -104,20 +104,15 @@ def test_a_copy_is_ordered_with_the_work_on_both_buffers(rig):
 
 def test_one_in_order_queue_reuses_at_once_and_close_does_not_wait(rig):
     queue = rig.queue()
-    with devmem.context() as context, devmem.alloc(MiB, queue=queue) as old:
-        if rig.name == "cuda":
-            queue.use()
-        place = rig.place(old.data)
-        release = rig.write_late(queue, old.data, 0xEE, MiB)
-    try:
-        with context.alloc(MiB, queue=queue) as new:
+    with rig.current(queue):
+        with devmem.alloc(MiB, queue=queue) as old:
+            place = rig.place(old.data)
+            release = rig.write_late(queue, old.data, 0xEE, MiB)
+        with devmem.alloc(MiB, queue=queue) as new:
             assert rig.place(new.data) == place
             new.fill(1)
             release()
             assert (new.get() == 1).all()
-    finally:
-        if rig.name == "cuda":
-            rig.cupy.cuda.Stream.null.use()
 
 
 def test_a_full_pool_waits_for_a_pending_free(rig):

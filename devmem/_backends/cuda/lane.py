@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 LEGACY, PER_THREAD = 1, 2  # cudaStreamLegacy and cudaStreamPerThread.
+_INVALID_HANDLE = 400  # cudaErrorInvalidResourceHandle
 
 _this_thread = threading.local()
 
@@ -52,7 +53,12 @@ class Stream(Lane):
     def record(self) -> cupy.cuda.Event:
         with on_device(self._index):
             event = cupy.cuda.Event(disable_timing=True)
-            runtime.eventRecord(event.ptr, self.pointer)
+            try:
+                runtime.eventRecord(event.ptr, self.pointer)
+            except runtime.CUDARuntimeError as error:
+                if error.status != _INVALID_HANDLE:
+                    raise
+                runtime.deviceSynchronize()  # Its owner has destroyed the stream, whose work may still run.
         return event
 
     def wait(self, event: cupy.cuda.Event) -> None:
@@ -61,6 +67,12 @@ class Stream(Lane):
 
     def upload(self, handle: Any, offset: int, host: NDArray[np.uint8]) -> None:
         self._copy(handle.ptr + offset, host.ctypes.data, host.nbytes, runtime.memcpyHostToDevice)
+
+    def seed(self, handle: Any, host: NDArray[np.uint8]) -> None:
+        with on_device(self._index):  # The driver stages pageable memory before it returns.
+            runtime.memcpyAsync(
+                handle.ptr, host.ctypes.data, host.nbytes, runtime.memcpyHostToDevice, self.pointer
+            )
 
     def download(self, host: NDArray[np.uint8], handle: Any, offset: int) -> None:
         self._copy(host.ctypes.data, handle.ptr + offset, host.nbytes, runtime.memcpyDeviceToHost)

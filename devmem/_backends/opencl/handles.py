@@ -60,7 +60,7 @@ def read_handle(array: Any) -> Any:
         gate.check_fork()
     if grip is not None:
         handle = grip.handle
-        if lease.closed_at is not None:
+        if grip.token is None:
             raise lease.released()
     frame = capi.frame_above(1)
     if frame is None:

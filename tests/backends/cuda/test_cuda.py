@@ -82,6 +82,29 @@ def test_a_dlpack_consumers_stream_is_ordered_both_ways(rig):
         assert (new.get() == 1).all()
 
 
+@on_standin
+def test_a_consumers_stream_may_be_gone_by_the_time_of_the_close(rig):
+    consumer = rig.queue()
+    with devmem.alloc(MiB) as buf:
+        buf.__dlpack__(stream=consumer.ptr)
+        rig.write_late(consumer, buf.data, 0xEE, MiB)
+        del consumer
+    with devmem.to_device(np.ones(MiB, np.uint8)) as new:
+        devmem.context().synchronize()
+        assert (new.get() == 1).all()
+    assert devmem.trim() == MiB
+
+
+@on_standin
+def test_allocating_filling_and_closing_never_block_the_host(rig):
+    before = standin.counters().syncs
+    with devmem.zeros(MiB, np.float32) as buf, devmem.alloc(MiB, np.float32) as other:
+        buf.fill(1.5)
+        buf.used_on(rig.queue())
+        other.copy_from(buf)
+    assert standin.counters().syncs == before
+
+
 @pytest.mark.parametrize("current_at", ["data", "close"])
 def test_the_current_stream_counts_as_used(rig, current_at):
     own, other = rig.queue(), rig.queue()
