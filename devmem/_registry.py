@@ -6,6 +6,7 @@ import atexit
 import ctypes
 import os
 import re
+import sys
 import threading
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from . import _backends
 from ._core import leaks
 from ._core.arena import Shortcut
+from ._core.backend import DeviceInfo
 from ._core.context import Context
 from ._core.errors import NoDeviceError
 from ._core.gate import gate
@@ -22,13 +24,12 @@ from ._core.sizes import format_bytes
 from ._core.source import entered
 from ._core.supply import trim_heaps
 from ._diagnostics.report import forget_idle_lines
-from ._diagnostics.snapshot import snapshot
+from ._diagnostics.snapshot import books, snapshot
 
 if TYPE_CHECKING:
     from collections.abc import Hashable
 
     from ._core.arena import Arena
-    from ._core.backend import DeviceInfo
     from ._diagnostics.snapshot import Snapshot
 
 _NAME = re.compile(rf"({'|'.join(_backends.LIBRARIES)})(?:\s*:\s*(\d{{1,9}}))?")
@@ -49,13 +50,15 @@ def context(device: Any = None) -> Context:
     gate.check_fork()
     if isinstance(device, Context):
         return device
+    if isinstance(device, DeviceInfo):
+        device = device.id
     if isinstance(device, str):
         return _by_name(*_parse(device, "device"))
     if device is not None:
         return _adopt(device)
     if stack := entered.get():
-        current: Context = stack[-1][0]._context()
-        return context(current.device.id) if current.closed else current
+        current = stack[-1].source._context()
+        return context(stack[-1].origin) if current.closed else current
     return _default()
 
 
@@ -128,6 +131,9 @@ def _get(name: str, key: Hashable, native: Any) -> Context:
             backend = _backends.load(name)
             device = backend.open(key, native)
             aliases = backend.aliases(device)
+            # A program that adopts a new queue in each call would leave a cache behind with every one.
+            if device.adopted:
+                trim_heaps([heap for heap in ledger.heaps() if heap.device.native_key == device.native_key])
             found = _contexts[name, key] = Context._over(device, _forget)
             for alias in aliases:
                 _contexts.setdefault((name, alias), found)
@@ -149,8 +155,8 @@ def current_arena(queue: Any) -> Arena:
     """Where `alloc` takes memory: the innermost pool or context, unless `queue` belongs to another."""
     stack = entered.get()
     if stack:
-        source = stack[-1][0]
-        arena = context()._open_arena() if source.closed else source._open_arena()
+        source = stack[-1].source
+        arena = context()._open_arena() if source._has_successor() else source._open_arena()
     elif queue is None:
         arena = shortcut.arena = _default()._open_arena()
     else:
@@ -201,9 +207,9 @@ def release_all() -> Snapshot:
     Memory under a reachable handle or array is not freed: it is retained, and logged to the ``devmem``
     logger. Adopted contexts and queues stay usable by their owner, and `context()` makes new contexts.
     """
+    if gate.forked or sys.is_finalizing():  # The memory goes with the process.
+        return books()
     before = snapshot()
-    if gate.forked:
-        return before
     if leaks.debugging[0]:
         leaks.log_open(gate.run(ledger.leases), "release_all()")
     _default_name.clear()

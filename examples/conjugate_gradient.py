@@ -1,43 +1,52 @@
-"""A conjugate-gradient solver ported from plain PyOpenCL. The comments mark all that changed."""
+"""Conjugate gradients: a PyOpenCL program ported to devmem. Comments mark what changed."""
 
 import numpy as np
 import pyopencl as cl
-import pyopencl.array as cl_array
+import pyopencl.array as cla
 
 import devmem
 
 SOURCE = """
-kernel void apply(global const float *x, global float *y, int n) {
-    int i = get_global_id(0);
-    y[i] = 2.1f * x[i] - (i > 0 ? x[i - 1] : 0) - (i < n - 1 ? x[i + 1] : 0);
-}"""
+__kernel void matvec(int n, __global const float *a, __global const float *x, __global float *y) {
+    int row = get_global_id(0);
+    float sum = 0;
+    for (int col = 0; col < n; col++) sum += a[row * n + col] * x[col];
+    y[row] = sum;
+}
+"""
+context = cl.create_some_context(interactive=False)
+queue = cl.CommandQueue(context)
+matvec = cl.Program(context, SOURCE).build().matvec
 
-queue = cl.CommandQueue(cl.create_some_context(interactive=False))
-apply = cl.Program(queue.context, SOURCE).build().apply
 
-
-@devmem.scoped  # New: closes the two buffers, also when the solver raises.
-def solve(host, tolerance=1e-5):
-    b = devmem.to_device(host)  # Was cl_array.to_device(queue, host).
-    product = devmem.alloc(b.shape, b.dtype)  # Was cl_array.empty_like(b).
-    r = p = b.array  # Results of arithmetic on it come from the pool too.
-    ap, x = product.array, 0 * r
-    rr = start = cl_array.dot(r, r).get()
-    for _ in range(b.size):
-        apply(queue, b.shape, None, p.data, ap.data, np.int32(b.size))
-        alpha = rr / cl_array.dot(p, ap).get()
-        x, r = x + alpha * p, r - alpha * ap
-        rr, previous = cl_array.dot(r, r).get(), rr
+@devmem.scoped  # New: closes every buffer but the one returned. Replaces a.release().
+def solve(matrix, rhs, tolerance=1e-5):
+    n = len(rhs)
+    a = devmem.to_device(matrix)  # Was cl.Buffer(context, flags, hostbuf=matrix).
+    solution = devmem.zeros(n, np.float32)  # Was cla.zeros(queue, ...).
+    x = solution.array  # New: the array to compute with.
+    r = devmem.to_device(rhs).array  # Was cla.to_device(queue, rhs).
+    p = r.copy()
+    ap = cla.empty_like(p)
+    rr = start = cla.dot(r, r).get()
+    for _ in range(n):
+        matvec(queue, (n,), None, np.int32(n), a.data, p.data, ap.data)  # Was a, now a.data.
+        alpha = rr / cla.dot(p, ap).get()
+        x += alpha * p
+        r -= alpha * ap
+        rr, previous = cla.dot(r, r).get(), rr
         if rr <= tolerance**2 * start:
-            return x.get()
+            break
         p = r + (rr / previous) * p
-    raise ArithmeticError("the solver did not converge")
+    return solution  # Was x. The caller now owns the buffer.
 
 
-n = 500
-matrix = 2.1 * np.eye(n) - np.eye(n, k=1) - np.eye(n, k=-1)
-with devmem.context(queue), devmem.no_leaks():  # New: allocate in this program's own context.
-    for rhs in np.random.default_rng(0).random((5, n), np.float32):
-        assert np.allclose(solve(rhs), np.linalg.solve(matrix, rhs), rtol=1e-3)
+rng = np.random.default_rng(0)
+m = rng.standard_normal((256, 256), np.float32)
+matrix = m @ m.T + 256 * np.eye(256, dtype=np.float32)
+rhs = rng.standard_normal(256, np.float32)
 
-print(f"5 systems solved with {devmem.snapshot().driver_allocs} driver allocation")
+with devmem.context(queue), solve(matrix, rhs) as solution:  # New: adopt the queue, own the result.
+    assert np.allclose(solution.get(), np.linalg.solve(matrix, rhs), atol=1e-6)
+
+print("Solved. Left on the device:", devmem.snapshot())

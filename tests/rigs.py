@@ -1,5 +1,6 @@
 """What the contract suite needs from each back end, done with the library alone and not through devmem."""
 
+import ctypes
 import time
 from contextlib import nullcontext
 
@@ -68,6 +69,7 @@ class OpenCLRig:
         return self.cl.MemoryError
 
     def driver_bytes(self):
+        ctypes.CDLL(None).malloc_trim(0)  # Or PoCL may be given free pages that are resident already.
         return psutil.Process().memory_info().rss
 
     def close(self):

@@ -44,12 +44,12 @@ def run(arguments: list[str], is_module: bool, html: str | None, as_json: str | 
             target=_keep_sampling, args=(recording,), name="devmem timeline", daemon=True
         ).start()
 
-    def finish() -> bool:
+    def finish(ending: BaseException | None) -> bool:
         """Report, and say whether the run fails for it. A forked child of the script reports nothing."""
         if os.getpid() != process:
             return False
         recording.stop()
-        findings = gather(shlex.join(["-m"] * is_module + arguments), recording, leaked)
+        findings = gather(shlex.join(["-m"] * is_module + arguments), recording, leaked, ending)
         failed = strict and bool(findings.problems())
         for stream in (sys.stdout, sys.stderr):
             with suppress(AttributeError, OSError, ValueError):
@@ -70,7 +70,7 @@ def run(arguments: list[str], is_module: bool, html: str | None, as_json: str | 
     def on_terminate(number: int, frame: object) -> None:
         signal.signal(number, signal.SIG_DFL)
         try:
-            finish()
+            finish(None)
         finally:
             signal.raise_signal(number)
 
@@ -79,7 +79,7 @@ def run(arguments: list[str], is_module: bool, html: str | None, as_json: str | 
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=lambda: _restore_terminate(on_terminate))
     ending = program.run()
-    failed = finish()
+    failed = finish(ending)
     if ending is None or (isinstance(ending, SystemExit) and ending.code in (None, 0)):
         return int(failed)
     if isinstance(ending, (SystemExit, KeyboardInterrupt)):

@@ -137,6 +137,7 @@ class Device(ABC):
     max_pattern: int
     native_key: object = None  # Equal for devices over the same native context.
     adopted = False
+    has_other_lanes = False  # Whether it was ever shown a queue besides its default.
     # The library's own error is mixed in, so that code written for the library still catches it.
     allocator_error: type[OutOfMemoryError] = OutOfMemoryError
     # Where the library has a current device and stream: `current_index()`, `current_queue(index)`.

@@ -162,7 +162,7 @@ class Buffer(Owner, Generic[T_co]):
         self._lease.check()
         if not isinstance(other, Buffer):
             raise TypeError(
-                f"copy_from() takes a Buffer, not {type(other).__name__}. Use set() for an array."
+                f"copy_from() takes a Buffer, not {type(other).__name__}. set() takes host arrays."
             )
         if other.shape != self.shape or other.dtype != self.dtype:
             raise ValueError(f"cannot copy {other.dtype} {other.shape} to {self.dtype} {self.shape}.")

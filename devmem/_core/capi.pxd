@@ -17,11 +17,15 @@ cdef extern from *:
         if (!no_arguments && !(no_arguments = PyTuple_New(0))) return NULL;
         return ((PyTypeObject *)type)->tp_new((PyTypeObject *)type, no_arguments, NULL);
     }
+    #if PY_VERSION_HEX < 0x030D0000
+    #define Py_IsFinalizing _Py_IsFinalizing
+    #endif
     #define devmem_frame_above(depth) devmem_frame()
     #define devmem_address(object) ((size_t)(object))
     #define devmem_code(frame) ((PyObject *)PyFrame_GetCode((PyFrameObject *)(frame)))
     #define devmem_offset(frame) PyFrame_GetLasti((PyFrameObject *)(frame))
     """
+    bint is_finalizing "Py_IsFinalizing"()
     size_t address "devmem_address"(object)
     object frame_above "devmem_frame_above"(int depth)
     object parent_of "devmem_parent"(frame)

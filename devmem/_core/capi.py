@@ -22,6 +22,7 @@ offset_of = attrgetter("f_lasti")
 parent_of = attrgetter("f_back")
 value_of = ContextVar.get
 weak = ref
+is_finalizing = sys.is_finalizing
 instance_of = object.__new__
 # The frame `depth` above the caller's. Compiled functions have no frames, so there it is the top one.
 frame_above: Callable[[int], Any] = sys._getframe

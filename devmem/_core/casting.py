@@ -17,9 +17,16 @@ def as_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
     return array.reshape(-1).view(np.uint8) if array.nbytes else np.empty(0, np.uint8)
 
 
+def _on_host(host: Any, dtype: DTypeLike | None) -> NDArray[Any]:
+    # NumPy would take PyOpenCL's array for a sequence, and fetch it item by item.
+    if hasattr(host, "__cuda_array_interface__") or hasattr(host, "with_queue"):
+        raise TypeError("this array is on a device. Download it with get(), or copy_from() its Buffer.")
+    return np.asarray(host, dtype)
+
+
 def as_given(host: Any, dtype: DTypeLike | None) -> NDArray[Any]:
     """`host` in C order and native byte order, converted to `dtype` as NumPy would."""
-    array = np.asarray(host, dtype)
+    array = _on_host(host, dtype)
     return np.asarray(array, device_dtype(array.dtype), order="C")
 
 
@@ -30,10 +37,21 @@ def as_dtype(host: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
             return _exactly(host, dtype)
         if dtype.kind not in "fc":
             return np.asarray(host, dtype, order="C")
-    array = np.asarray(host)
+        given = np.asarray(host)
+        if np.can_cast(given.dtype, dtype, "same_kind") or all(type(each) is int for each in given.flat):
+            return _rounded(host, dtype)
+    array = _on_host(host, None)
     if not np.can_cast(array.dtype, dtype, "same_kind"):
         raise TypeError(f"cannot write {array.dtype} values to a {dtype} buffer. Convert them with astype().")
     return np.asarray(array, dtype, order="C")
+
+
+def _rounded(numbers: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+    try:
+        with np.errstate(over="raise"):
+            return np.asarray(numbers, dtype, order="C")
+    except FloatingPointError:
+        raise OverflowError(f"a value is too large for a {dtype} buffer.") from None
 
 
 def _exactly(numbers: Any, dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -72,6 +72,9 @@ class Context(Source):
     def _context(self) -> Context:
         return self
 
+    def _has_successor(self) -> bool:
+        return self._closed
+
     def _open_arena(self) -> Arena:
         arena = self._pool._arena
         return self.pool._arena if arena.closed else arena

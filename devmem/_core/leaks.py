@@ -10,6 +10,7 @@ import warnings
 from collections import Counter
 from typing import TYPE_CHECKING, Self
 
+from .places import PACKAGE
 from .sizes import format_bytes, plural
 
 if TYPE_CHECKING:
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger("devmem")
 listeners: list[Callable[[Lease], None]] = []  # Each is told of every leak, from a finalizer.
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MAX_LINES = 1024
 _counts: Counter[str] = Counter()
 _bytes: Counter[str] = Counter()
@@ -64,7 +64,7 @@ def debug(on: bool = True) -> Debug:
 
 def capture_stack() -> traceback.StackSummary:
     frames = traceback.walk_stack(sys._getframe())
-    outside = [pair for pair in frames if not pair[0].f_code.co_filename.startswith(_PACKAGE)]
+    outside = [pair for pair in frames if not pair[0].f_code.co_filename.startswith(PACKAGE)]
     return traceback.StackSummary.extract(reversed(outside), lookup_lines=False)
 
 

@@ -7,7 +7,6 @@ can run late, twice or in another thread.
 
 from __future__ import annotations
 
-import sys
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -33,8 +32,6 @@ if TYPE_CHECKING:
     from .blocks import Block, Heap
     from .ledger import Tally
     from .places import Place
-
-_is_finalizing = sys.is_finalizing
 
 
 @cython.freelist(16)
@@ -211,12 +208,13 @@ class Lease:
         is_open = self.closed_at is None and self.owner is not None
         if is_open and self.owner is not None and self.owner() is not None:
             return
+        if capi.is_finalizing():  # The memory goes with the process, and modules may be gone already.
+            return
         self._note_current()
         is_no_leak = not is_open or (self.scope is not None and self.grip is None)
         if COMPILED and is_no_leak and not gate.busy and self.return_quickly():
             return
-        if not _is_finalizing():
-            gate.submit(self, False)
+        gate.submit(self, False)
 
     def return_quickly(self) -> bool:
         """The whole of `settle` for the common case."""

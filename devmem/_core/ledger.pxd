@@ -27,7 +27,7 @@ cdef class Tally:
 
 @cython.final
 cdef class Account:
-    cdef readonly object id, capacity, meter, heaps, contexts, contexts_made, departures
+    cdef readonly object id, capacity, meter, heaps, contexts, seen_contexts, contexts_made, departures
     cdef public int64_t in_use, peak, reserved, leaked_count, driver_allocs
     cdef object _lines, _prune_at
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
@@ -84,11 +83,16 @@ class Account:
         self.in_use = self.peak = self.reserved = 0
         self.leaked_count = self.driver_allocs = 0
         self.heaps: dict[Any, None] = {}
-        self.contexts: dict[object, object] = {}  # By each object that holds one open, the native context.
+        self.contexts: dict[object, object] = {}  # For each of devmem's, a key of its native context.
+        self.seen_contexts: dict[object, object] = {}
         self.contexts_made: Counter[str] = Counter()  # By source line.
         self.departures: list[Any] = []
         self._lines: dict[tuple[str, int, str], dict[str | None, Tally]] = {}
         self._prune_at = _IDLE_LINES
+
+    def context_count(self) -> int:
+        """devmem's contexts, and the native ones that `install()` sees and devmem has not adopted."""
+        return len(self.contexts) + len(set(self.seen_contexts.values()) - set(self.contexts.values()))
 
     def count_context(self) -> None:
         line = str(places.user())
@@ -160,7 +164,7 @@ class Sighting:
         self.hold = None
         if COMPILED and not gate.busy:
             self.settle()
-        elif not _is_finalizing():
+        elif not capi.is_finalizing():
             gate.submit(self, False)
 
     def settle(self) -> None:
@@ -250,6 +254,5 @@ class Ledger:
         self.audit()
 
 
-_is_finalizing = sys.is_finalizing
 ledger = _ledger = Ledger()  # Compiled, the second name is a C variable.
 gate.repair = _ledger.repair

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 # Whose file a frame is in, from the least to the most telling.
 _OURS, _PLUMBING, _LIBRARY, _USERS = 0, 1, 2, 3
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = ("<frozen ", *[sysconfig.get_path(name) + os.sep for name in ("stdlib", "scripts")])
 _INSTALLED = re.compile(r"[\\/](?:site|dist)-packages[\\/](cupy|cupyx|pyopencl|)")
 _SLOTS = 4096
@@ -40,7 +40,7 @@ class Place:
 
 
 def _origin(file: str) -> int:
-    if file.startswith(_PACKAGE):
+    if file.startswith(PACKAGE):
         return _OURS
     if installed := _INSTALLED.search(file):
         return _PLUMBING if installed[1] else _LIBRARY

@@ -45,6 +45,10 @@ class Pool(Source):
         context: Context = self._arena.context
         return context
 
+    def _has_successor(self) -> bool:
+        # Inside its `with` block, serving from elsewhere would drop its limit. A task may outlive the block.
+        return self.closed and (self._is_default or not self._entries)
+
     def _open_arena(self) -> Arena:
         return self._arena
 

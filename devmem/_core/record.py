@@ -7,7 +7,9 @@ import inspect
 import re
 import sys
 import weakref
-from collections import deque
+from collections import ChainMap, UserDict, UserList, deque
+from collections.abc import ItemsView, KeysView, ValuesView
+from types import GeneratorType, MappingProxyType, SimpleNamespace
 from typing import TYPE_CHECKING, Annotated, Any, Self, TypeAlias, TypeVar
 
 from .buffer import Buffer
@@ -44,6 +46,12 @@ class Record:
         self.close()
 
 
+# Named types only: iterating over any Mapping or Sequence could read a file or download an array.
+_BY_ATTRIBUTES = (Record, SimpleNamespace)
+_MAPPINGS = (dict, UserDict, ChainMap, MappingProxyType)
+_COLLECTIONS = (list, tuple, set, frozenset, deque, UserList, KeysView, ValuesView, ItemsView)
+
+
 def close(*objects: object) -> None:
     """Close the buffers in these objects, at any depth, except in fields annotated `Borrowed`.
 
@@ -51,6 +59,8 @@ def close(*objects: object) -> None:
     One failure does not stop the rest: the first is raised at the end.
     """
     errors: list[Exception] = []
+    if any(isinstance(each, (GeneratorType, map, filter)) for each in objects):
+        errors.append(TypeError("close() does not run an iterator. Unpack it: devmem.close(*buffers)."))
     for leaf in walk(objects, borrowed=False, errors=errors):
         if isinstance(leaf, Buffer):
             try:
@@ -85,13 +95,13 @@ def walk(
 def _push_parts(value: Any, borrowed: bool, stack: list[object]) -> bool:
     kind = type(value)
     fields: dict[str, object] | None = None
-    if issubclass(kind, Record) or dataclasses.is_dataclass(kind) or hasattr(kind, "__attrs_attrs__"):
+    if issubclass(kind, _BY_ATTRIBUTES) or dataclasses.is_dataclass(kind) or hasattr(kind, "__attrs_attrs__"):
         fields = _attributes(value)
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):
         fields = dict(zip(value._fields, value, strict=False))
-    elif issubclass(kind, dict):
+    elif issubclass(kind, _MAPPINGS):
         stack += [*value, *value.values()]
-    elif issubclass(kind, (list, tuple, set, frozenset, deque)):
+    elif issubclass(kind, _COLLECTIONS):
         stack += value
     elif fields is None:
         return False

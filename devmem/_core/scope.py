@@ -78,18 +78,25 @@ def scoped(function: F) -> F:
 
     Raises `TypeError` for a generator function.
     """
+    if isinstance(function, (staticmethod, classmethod)):
+        return cast("F", type(function)(scoped(function.__func__)))
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise TypeError(
             f"@scoped cannot wrap the generator {getattr(function, '__name__', function)}: across a `yield`, "
             "the scope would capture the consumer's buffers. Put a scope around the code between yields."
         )
 
-    async def run_async(*args: Any, **kwargs: Any) -> Any:
+    async def finish(pending: Any) -> Any:
         with Scope() as current:
-            return current.keep(await function(*args, **kwargs))
+            return current.keep(await pending)
+
+    async def run_async(*args: Any, **kwargs: Any) -> Any:
+        return await finish(function(*args, **kwargs))
 
     def run(*args: Any, **kwargs: Any) -> Any:
         with Scope() as current:
-            return current.keep(function(*args, **kwargs))
+            result = current.keep(function(*args, **kwargs))
+        # A coroutine function behind another decorator does not look like one.
+        return finish(result) if inspect.iscoroutine(result) else result
 
     return cast("F", functools.wraps(function)(run_async if inspect.iscoroutinefunction(function) else run))

@@ -94,6 +94,8 @@ def device_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     result = np.dtype(dtype)
     if result.hasobject:
         raise TypeError(f"dtype {result} holds Python objects, which a device cannot. Use a numeric dtype.")
+    if not result.itemsize:  # NumPy gives a bare "S" or "U" room for one character.
+        result = np.empty(0, result).dtype
     return result if result.isnative else result.newbyteorder("=")
 
 

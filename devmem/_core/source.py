@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
 
@@ -20,16 +20,21 @@ if TYPE_CHECKING:
     from .context import Context
     from .sizes import Shape
 
-# The pools and contexts entered by this thread or task, innermost last, each with its library's guard.
-entered: ContextVar[tuple[tuple[Source, AbstractContextManager[object]], ...]] = ContextVar(
-    "devmem_sources", default=()
-)
+
+class Entry(NamedTuple):
+    source: Source
+    guard: AbstractContextManager[object]  # Keeps the library's current device in step.
+    origin: Any  # The argument for `context()` that stands for the same place after `release_all()`.
+
+
+# The pools and contexts entered by this thread or task, innermost last.
+entered: ContextVar[tuple[Entry, ...]] = ContextVar("devmem_sources", default=())
 
 
 class Source(ABC):
-    @property
     @abstractmethod
-    def closed(self) -> bool: ...
+    def _has_successor(self) -> bool:
+        """Whether it is closed, and what `context()` now gives may serve in its place."""
 
     @abstractmethod
     def _context(self) -> Context: ...
@@ -42,18 +47,19 @@ class Source(ABC):
         self._context()._check_open()
         arena = self._open_arena()
         arena.supply.check_open()
-        guard = arena.heap.device.activate()
-        guard.__enter__()
-        entered.set((*entered.get(), (self, guard)))
+        device = arena.heap.device
+        entry = Entry(self, device.activate(), device.lane().queue if device.adopted else device.info.id)
+        entry.guard.__enter__()
+        entered.set((*entered.get(), entry))
 
     def _pop(self, error: object) -> None:
         stack = entered.get()
         # Generators can leave their blocks in any order.
         for index in reversed(range(len(stack))):
-            if stack[index][0] is self:
+            if stack[index].source is self:
                 entered.set(stack[:index] + stack[index + 1 :])
                 try:
-                    stack[index][1].__exit__(None, None, None)
+                    stack[index].guard.__exit__(None, None, None)
                 except Exception:
                     if error is None:  # A broken driver must not hide the error that broke it.
                         raise

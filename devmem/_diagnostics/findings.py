@@ -17,6 +17,7 @@ from .snapshot import snapshot
 
 if TYPE_CHECKING:
     from .growth import Line
+    from .holders import Key
     from .recording import Point, Recording
     from .snapshot import Snapshot
 
@@ -37,7 +38,8 @@ class Row:
     held: int  # At the end.
     count: int
     most: int
-    rate: float  # Bytes per allocation, if it kept growing.
+    rate: float  # Bytes per allocation, if it was rising when it last allocated.
+    keeps_growing: bool
     leaked: int  # Buffers that a finalizer reclaimed.
     holders: list[str]
 
@@ -45,6 +47,7 @@ class Row:
 @dataclass(frozen=True)
 class Findings:
     command: str
+    error: str | None  # What ended the program.
     final: Snapshot
     points: list[Point]
     peak: int
@@ -56,11 +59,17 @@ class Findings:
     def problems(self) -> list[str]:
         """What `--fail-on-leak` fails for."""
         counts = {
-            "{} kept growing": (sum(row.rate > 0 for row in self.rows), "line"),
+            "{} kept growing": (sum(row.keeps_growing for row in self.rows), "line"),
             "{} leaked to a finalizer": (self.final.leaked_count, "buffer"),
             "{} left open": (self.unclosed, "buffer"),
         }
         return [text.format(plural(count, noun)) for text, (count, noun) in counts.items() if count]
+
+    def headline(self) -> str:
+        rose = sum(row.rate > 0 and not row.keeps_growing for row in self.rows)
+        parts = [f"the program ended with {self.error}"] * (self.error is not None) + self.problems()
+        parts += [f"{plural(rose, 'line')} rose and never fell, which may be set-up or a leak"] * (rose > 0)
+        return ", ".join(parts) or "no leak found"
 
     def hints(self) -> list[str]:
         return [
@@ -71,7 +80,7 @@ class Findings:
 
     def __str__(self) -> str:
         lines = [
-            f"devmem: {', '.join(self.problems()) or 'no leak found'}",
+            f"devmem: {self.headline()}",
             f"At the end: {format_bytes(self.final._held())} held, "
             f"{format_bytes(self.final.cached_bytes)} cached. Peak: {format_bytes(self.peak)}. "
             f"{plural(self.contexts_made, 'context')} made.",
@@ -80,7 +89,8 @@ class Findings:
         for row in self.rows[:_ROWS_PRINTED]:
             facts = [f"{format_bytes(row.held)} in {plural(row.count, 'buffer')}"] if row.count else []
             facts += [f"up to {format_bytes(row.most)}"] * (row.most > row.held)
-            facts += [f"keeps growing by {format_bytes(row.rate)} per allocation"] * (row.rate > 0)
+            verb = "keeps growing" if row.keeps_growing else "rose"
+            facts += [f"{verb} by {format_bytes(row.rate)} per allocation"] * (row.rate > 0)
             facts += [f"{plural(row.leaked, 'buffer')} never closed"] * (row.leaked > 0)
             lines += ["", f"{row.where}: {', '.join(facts)}{''.join(f'  {label!r}' for label in row.labels)}"]
             lines += [f"    {row.source}"] * bool(row.source) + [f"  {holder}" for holder in row.holders]
@@ -89,46 +99,50 @@ class Findings:
         return "\n".join(map(printable, lines))
 
 
-def gather(command: str, recording: Recording, leaked: Counter[Line]) -> Findings:
-    final, growing = snapshot(), {growth.line: (growth, who) for growth, who in recording.growing().items()}
+def gather(
+    command: str, recording: Recording, leaked: Counter[Line], ending: BaseException | None
+) -> Findings:
+    final, climbs, everything = snapshot(), recording.climbs(), allocations()
     held = held_by_line(final)
     most = (
-        held | held_by_line(recording.fullest) | Counter({line: g.held for line, (g, _) in growing.items()})
+        held | held_by_line(recording.fullest) | Counter({line: each.held for line, each in climbs.items()})
     )
     for point in recording.timeline.points:
         most |= Counter(point.lines)
+    growing = {line for line, climb in climbs.items() if climb.keeps_growing}
     ranked = sorted(
         {*most, *leaked}, key=lambda line: (line not in growing, not leaked[line], -most[line], line)
     )
-    everything = allocations()
     members: dict[Line, list[object]] = {}
     for each in everything:
         members.setdefault((each.place.file, each.place.line, each.place.function), []).append(each)
-    holders = find_holders(
-        {(*line, None): members[line] for line in ranked[:_ROWS_SEARCHED] if line in members}
-    )
-    rows = []
-    for line in ranked[:_ROWS]:
-        growth, earlier = growing.get(line, (None, []))
-        labels = [s.label for s in final.sites if s.label and (s.file, s.line, s.function) == line]
-        rows.append(
-            Row(
-                line=line,
-                where=describe(*line),
-                source=linecache.getline(line[0], line[1]).strip().expandtabs(4)[:200],
-                labels=labels[:3],
-                held=held[line],
-                count=len(members.get(line, ())),
-                most=most[line],
-                rate=growth.rate if growth else 0.0,
-                leaked=leaked[line],
-                holders=holders.get((*line, None))
-                or ["when it was first seen growing:"] * bool(earlier) + earlier,
-            )
+    searched: dict[Key, list[object]] = {
+        (*line, None): members[line] for line in ranked[:_ROWS_SEARCHED] if line in members
+    }
+    holders = {key[:3]: text for key, text in find_holders(searched).items()}
+    for line, climb in climbs.items():
+        if climb.holders:
+            holders.setdefault(line, ["freed since, but while it grew:", *climb.holders])
+    rows = [
+        Row(
+            line=line,
+            where=describe(*line),
+            source=linecache.getline(line[0], line[1]).strip().expandtabs(4)[:200],
+            labels=[s.label for s in final.sites if s.label and (s.file, s.line, s.function) == line][:3],
+            held=held[line],
+            count=len(members.get(line, ())),
+            most=most[line],
+            rate=climbs[line].rate if line in growing or (line in climbs and held[line]) else 0.0,
+            keeps_growing=line in growing,
+            leaked=leaked[line],
+            holders=holders.get(line, []),
         )
+        for line in ranked[:_ROWS]
+    ]
     made = [account.contexts_made for account in ledger.accounts.values()]
     return Findings(
         command=command,
+        error=None if ending is None or isinstance(ending, SystemExit) else type(ending).__name__,
         final=final,
         points=recording.timeline.points,
         peak=max(point.peak for point in recording.timeline.points),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import gc
 import inspect
 import sys
@@ -54,6 +55,9 @@ def _roots() -> Iterator[tuple[bool, str, str, object]]:
                     for name, value in local_variables(frame).items():
                         yield is_users_file(code.co_filename), str(name), where, value
             frame = frame.f_back
+    for variable, value in contextvars.copy_context().items():
+        if not variable.name.startswith(_PACKAGE):
+            yield True, f"{variable.name}.get()", "a ContextVar", value
     for name in ("last_traceback", "last_value"):
         yield True, f"sys.{name}", "", getattr(sys, name, None)
     for module, names in _namespaces():

@@ -19,6 +19,8 @@ _SECONDS = 1.3  # For the search. Naming what it found takes a little more.
 _SITES_SHOWN = 5
 _PATHS_SHOWN = 4
 
+NO_VARIABLE = "held by no Python variable"
+
 Key = tuple[str, int, str, str | None]
 
 
@@ -156,7 +158,7 @@ def _describe_rest(search: HeapSearch, rest: list[Any], cycles: dict[Any, list[A
         )
     elif len(rest) > len(waiting):
         lines.append(
-            f"{len(rest) - len(waiting):,} held by no Python variable. An extension module may hold it, "
+            f"{len(rest) - len(waiting):,} {NO_VARIABLE}. An extension module may hold it, "
             "such as a DLPack consumer, an FFT plan or a NumPy object array."
         )
     return lines

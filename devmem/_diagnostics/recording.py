@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from .._core.ledger import Gauge, ledger
-from .growth import Growth, Series, held_by_line
-from .holders import allocations, find_holders
+from .growth import Series, held_by_line
+from .holders import NO_VARIABLE, allocations, find_holders
 from .snapshot import Snapshot, books
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ _LINES_PER_POINT = 12
 _MAX_LINES = 2000
 _SAMPLES_PER_STRIDE, _DOUBLINGS = 100, 6  # A busy line is sampled ever less often, down to 1 time in 64.
 _SEARCHES = 8
+_STREAK = 8
 
 
 @dataclass(frozen=True)
@@ -57,14 +58,24 @@ def _higher(a: Point, b: Point) -> Point:
     )
 
 
-class _Track:
-    """One line, sampled when it allocates. Its moments are (allocations in the process, seconds)."""
+@dataclass(frozen=True)
+class Climb:
+    held: int
+    rate: float  # Bytes per allocation.
+    keeps_growing: bool  # If not, the climb was too short to judge, or ended long before the program did.
+    holders: list[str]
 
-    def __init__(self, now: tuple[int, float]) -> None:
+
+class _Track:
+    """One line, sampled when it allocates. `first` and `last` count the allocations of the whole process."""
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
         self.series = Series()
-        self.samples = self.allocations = self.first_bytes = 0
+        self.samples = self.allocations = self.first_bytes = self.streak = 0
         self.stride = 1
-        self.first = self.last = now
+        self.first = self.last = ledger.serial
+        self.searched = False
         self.holders: list[str] = []
 
 
@@ -105,37 +116,62 @@ class Recording:
             self._lock.release()
 
     def _allocated(self, place: Place) -> int:
-        line, now = (place.file, place.line, place.function), (ledger.serial, self.seconds())
+        line = (place.file, place.line, place.function)
         # A rise of a quarter over the fullest moment so far is never missed, however short the run.
-        if now[1] >= self._next_point or ledger.in_use + ledger.external > 1.25 * self.fullest._held():
+        if (
+            self.seconds() >= self._next_point
+            or ledger.in_use + ledger.external > 1.25 * self.fullest._held()
+        ):
             self.sample()
         track = self._tracks.get(line)
         if track is None:
             if len(self._tracks) >= _MAX_LINES:
                 self._tracks.pop(min(list(self._tracks.items()), key=lambda item: item[1].last)[0], None)
-            track = self._tracks[line] = _Track(now)
-        track.series.add(sum(account.held_at(place) for account in list(ledger.accounts.values())))
-        track.last = now
-        track.first_bytes = track.first_bytes or track.series.value
+            track = self._tracks[line] = _Track(place)
+        held = _held_at(place)
+        # Counted from the line's start only, so that the last tooth of a sawtooth is no climb.
+        track.streak = track.streak + 1 if held > track.series.value and track.streak == track.samples else 0
+        track.series.add(held)
+        track.last = ledger.serial
+        track.first_bytes = track.first_bytes or held
         track.samples += 1
         track.allocations += track.stride
         # What a function holds is gone once it returns, so the holders are looked for while they exist.
-        if self._searches > 0 and not track.holders and track.series.rate():
-            self._searches -= 1
-            members = [each for each in allocations() if (each.place.file, each.place.line) == line[:2]]
-            track.holders = find_holders({(*line, None): members}, seconds=0.25).get((*line, None), [])
+        if not track.searched and track.series.rate():
+            track.searched = True
+            track.holders = self._search(line)
         track.stride = 1 << min(track.samples // _SAMPLES_PER_STRIDE, _DOUBLINGS)
         return track.stride
 
-    def growing(self) -> dict[Growth, list[str]]:
-        """The lines that grew until the end, with who held them. Set-up that was long ago does not count."""
+    def _search(self, line: Line) -> list[str]:
+        self._searches -= 1
+        if self._searches < 0:
+            return ["its holders were not looked for"]
+        members = [each for each in allocations() if (each.place.file, each.place.line) == line[:2]]
+        found = find_holders({(*line, None): members}, seconds=0.25).get((*line, None), [])
+        return [text for text in found if NO_VARIABLE not in text]
+
+    def climbs(self) -> dict[Line, Climb]:
+        """The lines that were on the rise when they last allocated."""
         found = {}
-        serial, seconds = ledger.serial, self.timeline.points[-1].seconds
         for line, track in list(self._tracks.items()):
-            span = (track.last[0] - track.first[0], track.last[1] - track.first[1])
-            is_recent = serial - track.last[0] <= span[0] / 2 and seconds - track.last[1] <= max(span[1], 1.0)
-            if is_recent and (rate := track.series.rate()):
+            rate = track.series.rate()
+            # Freed since, and held by no variable at the time: a comprehension was building its result.
+            if (rate or track.streak >= _STREAK) and (track.holders or not rate or _still_held(track)):
                 average = (track.series.value - track.first_bytes) / (track.allocations - 1)
-                rate = average if average > 0 else rate / track.stride
-                found[Growth(line, track.series.value, rate, None)] = track.holders
-        return dict(sorted(found.items(), key=lambda item: -item[0].held))
+                is_recent = ledger.serial - track.last <= (track.last - track.first) / 2
+                found[line] = Climb(
+                    held=track.series.value,
+                    rate=average if average > 0 else rate / track.stride,
+                    keeps_growing=rate > 0 and is_recent,
+                    holders=track.holders,
+                )
+        return found
+
+
+def _held_at(place: Place) -> int:
+    return sum(account.held_at(place) for account in list(ledger.accounts.values()))
+
+
+def _still_held(track: _Track) -> bool:
+    return _held_at(track.place) > track.series.value / 2

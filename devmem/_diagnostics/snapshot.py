@@ -188,7 +188,7 @@ def _read(account: Account) -> Snapshot:
         external_bytes=sum(tally.external_bytes for tally in tallies),
         leaked_count=account.leaked_count,
         driver_allocs=account.driver_allocs,
-        context_count=len(set(account.contexts.values())),
+        context_count=account.context_count(),
         sites=_ranked(
             Site(
                 t.file, t.line, t.function, t.label,

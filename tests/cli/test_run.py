@@ -54,12 +54,20 @@ def test_growth_inside_a_function_that_has_returned_is_still_named(backend, laun
         "cache = {}\nfor n in range(600): cache[n % 100] = new(1024)",
         "for _ in range(20): batch = None; batch = [new(1024) for _ in range(60)]",
         "layers = [new(1024) for _ in range(80)]\nfor n in range(300): x = new(9)",
+        "def main():\n    tiles = [new(1024) for _ in range(100)]\nmain()",
     ],
-    ids=["noise", "bounded cache", "sawtooth", "set-up"],
+    ids=["noise", "bounded cache", "sawtooth", "set-up", "comprehension"],
 )
 def test_a_healthy_program_passes(backend, launch, loop):
     result = launch(f"{UPLOAD[backend]}\n{loop}", "--fail-on-leak")
-    assert result.returncode == 0 and "no leak found" in result.stderr, result.stderr
+    assert result.returncode == 0 and "growing" not in result.stderr, result.stderr
+
+
+def test_a_run_too_short_to_judge_still_shows_the_line_that_rose(backend, launch):
+    result = launch("import devmem\npool, kept = devmem.Pool(limit='25MiB'), []\nwhile True:\n"
+                    "    kept.append(pool.alloc(2**20).array)")  # fmt: skip
+    assert "the program ended with OutOfMemoryError, 1 line rose" in result.stderr
+    assert "job.py:4 in <module>: 25.0 MiB in 25 buffers, rose by 1.0 MiB per allocation" in result.stderr
 
 
 @pytest.mark.parametrize(

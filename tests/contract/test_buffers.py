@@ -64,6 +64,11 @@ def test_fill_writes_every_element_and_no_neighbour(dtype, value, count):
         assert not any(neighbour.get().tobytes())
 
 
+def test_a_string_dtype_without_a_length_gets_numpys():
+    with devmem.zeros(3, "U") as buf:
+        assert buf.get().tolist() == [""] * 3 and buf.nbytes == 12
+
+
 def test_a_subarray_dtype_adds_dimensions_as_in_numpy():
     with devmem.zeros(2, np.dtype((np.float32, 3))) as buf:
         assert (buf.shape, buf.dtype) == ((2, 3), np.float32)
@@ -100,6 +105,9 @@ def test_rows_are_written_and_read_in_place():
         (lambda b: b.copy_from(np.ones(4)), TypeError, "set"),
         (lambda b: b.copy_from(devmem.zeros(4, np.int8)), ValueError, "int8"),
         (lambda b: b.used_on("queue"), ValueError, "needs a"),
+        (lambda b: b.set(b.array), TypeError, "on a device"),
+        (lambda b: devmem.alloc(1, np.float16).fill(100_000), OverflowError, "float16"),
+        (lambda b: devmem.alloc(1, float).set([None]), TypeError, "object"),
         (pickle.dumps, TypeError, r"get\(\)"),
         (copy.copy, TypeError, r"get\(\)"),
         (copy.deepcopy, TypeError, r"get\(\)"),
@@ -123,6 +131,8 @@ def test_python_numbers_cast_by_value_and_arrays_by_kind():
         assert whole.get().tolist() == [2, 2]
         real.set(np.array([0.5, 2]))
         assert real.get().tolist() == [0.5, 2]
+        real.fill(2**70)
+        assert real.get().tolist() == [2**70] * 2
 
 
 def test_the_host_array_may_change_as_soon_as_set_returns():

@@ -13,7 +13,14 @@ pytestmark = pytest.mark.usefixtures("backend")
 
 def test_every_name_of_a_device_gives_one_context(backend):
     context = devmem.context()
-    for name in (backend, f" {context.device.id.upper()} ", context.handle, context.queue, context):
+    for name in (
+        backend,
+        f" {context.device.id.upper()} ",
+        context.handle,
+        context.queue,
+        context.device,
+        context,
+    ):
         assert devmem.context(name) is context
     assert context.backend == backend and context.device in devmem.devices()
     assert devmem.snapshot().context_count == 1
@@ -92,8 +99,11 @@ def test_release_all_finds_an_array_whose_pool_was_dropped():
 
 
 def test_allocating_goes_on_after_release_all_inside_with():
-    with devmem.context() as old, devmem.Pool():
-        devmem.release_all()
+    with devmem.context() as old:
+        with devmem.Pool(limit="1MiB"):
+            devmem.release_all()
+            with pytest.raises(devmem.ReleasedError, match="pool"):
+                devmem.alloc(8 * MiB)
         with devmem.to_device([3]) as buf:
             assert buf.context is not old and buf.context.device == old.device and buf.get() == 3
 

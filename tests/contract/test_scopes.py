@@ -2,8 +2,9 @@
 
 import asyncio
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, UserDict
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import NamedTuple, Optional
 
 import attrs
@@ -198,6 +199,30 @@ def test_close_reaches_any_depth_through_cycles():
     with Plain(Frozen((cycle,), None), None):
         assert held() == (32, 0)
     assert held() == (0, 0)
+
+
+def test_close_takes_dict_views_and_namespaces_and_refuses_iterators():
+    named = {"a": new()}
+    with pytest.raises(TypeError, match="Unpack"):
+        devmem.close(named.values(), SimpleNamespace(b=UserDict(c=new())), (each for each in ()))
+    assert held() == (0, 0)
+
+
+def test_scoped_wraps_class_methods_and_callables_that_return_coroutines():
+    scratch = []
+
+    class Solver:
+        @devmem.scoped
+        @classmethod
+        def make(cls):
+            scratch.append(new())
+            return cls()
+
+        async def __call__(self):
+            scratch.append(new())
+
+    asyncio.run(devmem.scoped(Solver.make())())
+    assert [buf.closed for buf in scratch] == [True, True]
 
 
 def test_a_record_nested_100000_deep_closes():

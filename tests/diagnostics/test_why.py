@@ -110,6 +110,10 @@ CASES = {
         """,
         ["held by __main__.handles['left']\n"],
     ),
+    "context variable": (
+        "import contextvars; contextvars.ContextVar('request').set([new()])",
+        ["held by request.get()[0]"],
+    ),
     "opaque holder": (
         "import numpy; boxed = numpy.empty(1, object); boxed.fill([new()])",
         ["held by no Python variable"],

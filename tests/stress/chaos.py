@@ -125,18 +125,22 @@ def interrupted(rig, scale):
         fired.append(number)
         raise KeyboardInterrupt
 
+    # A function of its own: Python 3.13.0 lets an interrupt at the end of a loop escape the `try` around it.
+    def work_until_fired(count):
+        signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-6, 4e-4))
+        while len(fired) == count:  # An interrupt that falls in a finalizer is swallowed there.
+            step(rng, kept, queues)
+            for _ in range(rng.choice((0, 30))):
+                with devmem.alloc(4 * KiB):
+                    pass
+
     signal.signal(signal.SIGALRM, interrupt)
     for _ in range(20):
         step(rng, kept, queues)
     while len(fired) < 2000 * scale:
         count = len(fired)
         try:
-            signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-6, 4e-4))
-            while len(fired) == count:  # An interrupt that falls in a finalizer is swallowed there.
-                step(rng, kept, queues)
-                for _ in range(rng.choice((0, 30))):
-                    with devmem.alloc(4 * KiB):
-                        pass
+            work_until_fired(count)
         except KeyboardInterrupt:
             pass
         except Exception as error:  # NumPy and nanobind turn some interrupts into errors of their own.

@@ -15,12 +15,16 @@ def test_the_promises_hold(backend, workload, soak):
 
 
 EVERYTHING_OPEN = """
-import sys, threading, numpy as np, devmem
+import contextvars, sys, numpy as np, devmem
+class Late:
+    def __del__(self, release_all=devmem.release_all): release_all()
 if __name__ == "__main__":
     pool, scope = devmem.Pool().__enter__(), devmem.scope().__enter__()
     buffers = [devmem.zeros(2**24, np.uint8) for _ in range(3)]
     array, handle = buffers[0].array, buffers[1].data
     buffers[1].close()
+    late = Late()
+    contextvars.ContextVar("dies last").set((devmem.alloc(1), devmem.alloc(1).array))
     stream = devmem.batches(np.zeros((64, 64)), 8)
     batch = next(iter(stream))
     workers = devmem.Workers()

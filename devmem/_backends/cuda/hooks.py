@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import cupy
@@ -13,25 +14,25 @@ from .device import describe, meter
 from .pointer import Watcher
 
 if TYPE_CHECKING:
+    from collections.abc import Iterator
     from contextlib import ExitStack
 
 
 class _Accounts(dict[int, Account]):
-    """Made on first use, so that hooking starts no driver. False once the hooks are undone."""
+    """Made on first use, so that hooking starts no driver."""
 
-    active = True
+    __slots__ = ("active",)
+    active: bool
 
     def __missing__(self, index: int) -> Account:
         info = describe(index)
         return self.setdefault(index, ledger.account(info.id, info.total_bytes, meter(index)))
 
-    def __bool__(self) -> bool:
-        return self.active
-
 
 def hook(undo: ExitStack) -> list[str]:
     """Hook CuPy, and return what the hooks fail to see."""
     accounts = _Accounts()
+    accounts.active = True
     undo.callback(setattr, accounts, "active", False)
     real_get, real_set, real_using = (
         cupy.cuda.get_allocator,
@@ -47,12 +48,14 @@ def hook(undo: ExitStack) -> list[str]:
     @functools.wraps(real_set)
     def set_allocator(allocator: Any = None) -> None:
         real_set(allocator)  # CuPy checks the call, and knows what None stands for.
-        if accounts:
+        if accounts.active:
             real_set(Watcher(real_get(), accounts))
 
     @functools.wraps(real_using)
-    def using_allocator(allocator: Any = None) -> Any:
-        return real_using(allocator and Watcher(allocator, accounts))
+    @contextmanager
+    def using_allocator(allocator: Any = None) -> Iterator[None]:
+        with real_using(allocator), real_using(Watcher(real_get(), accounts)):
+            yield
 
     try:
         set_allocator(get_allocator())

@@ -10,10 +10,9 @@ from ..._core.lease import new_token
 from ..._core.ledger import Sighting
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping
+    from collections.abc import Callable
 
     from ..._core.lease import Lease
-    from ..._core.ledger import Account
 
 
 class LeasedMemory(BaseMemory):
@@ -48,14 +47,14 @@ class WatchedMemory(BaseMemory):
 class Watcher:
     """An allocator that passes each request on unchanged, and puts the result on the books."""
 
-    def __init__(self, inner: Callable[[int], Any], accounts: Mapping[int, Account]) -> None:
+    def __init__(self, inner: Callable[[int], Any], accounts: Any) -> None:
         self.inner = inner
-        self._accounts = accounts
+        self._accounts = accounts  # By device number, and `active` until the hooks are undone.
 
     def __call__(self, size: int) -> Any:
         pointer = self.inner(size)
         real = pointer.mem
-        if not size or type(real) is LeasedMemory or type(real) is WatchedMemory or not self._accounts:
+        if not size or type(real) is LeasedMemory or type(real) is WatchedMemory or not self._accounts.active:
             return pointer
         memory, token = WatchedMemory(), new_token()
         memory.ptr, memory.size, memory.device_id = real.ptr, real.size, real.device_id

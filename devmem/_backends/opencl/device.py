@@ -73,6 +73,7 @@ class OpenCLDevice(Device):
             if queue.context.int_ptr != self._address:
                 raise ValueError(f"{queue!r} belongs to another OpenCL context than this memory.")
             lane = self.lanes.setdefault(queue.int_ptr, Queue(queue))
+            self.has_other_lanes |= len(self.lanes) > 1
         return lane
 
     def owns(self, queue: Any) -> bool:

@@ -12,6 +12,7 @@ cdef tuple _PYOPENCL
 
 @cython.locals(block=Block)
 cpdef sub_buffer(Lease lease, token)
+cdef _follow_constructor(Lease lease)
 @cython.locals(lease=Lease)
 cpdef store_handle(array, handle)
 @cython.locals(lease=Lease, grip=Grip, name=str)

@@ -10,6 +10,7 @@ import pyopencl as cl
 
 from ..._core import capi
 from ..._core.gate import gate
+from ..._core.places import PACKAGE
 
 if TYPE_CHECKING:
     from ..._core.lease import Lease
@@ -39,7 +40,18 @@ def sub_buffer(lease: Lease, token: object) -> Any:
         "_devmem_token": holder,
         "release": holder.clear if lease.owner is None else _keep,
     }
+    if lease.owner is None and lease.heap.device.has_other_lanes:
+        _follow_constructor(lease)
     return handle
+
+
+def _follow_constructor(lease: Lease) -> None:
+    """An allocator is not told the queue of the array that calls it, such as a scan's scratch array."""
+    frame = capi.frame_above(0)
+    while frame is not None and frame.f_code.co_filename.startswith(PACKAGE):
+        frame = frame.f_back
+    if frame is not None and frame.f_code.co_filename.startswith(_PYOPENCL):
+        _used_on(lease, frame.f_locals.get("queue"), False)
 
 
 def store_handle(array: Any, handle: Any) -> None:

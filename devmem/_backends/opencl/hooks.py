@@ -72,14 +72,13 @@ class _Tracker:
             self._accounts.pop(made.int_ptr, None)  # The driver reuses addresses.
             account = self._account(made)
             account.count_context()
-            account.contexts[self, key] = made.int_ptr
-            weakref.finalize(made, account.contexts.pop, (self, key), None).atexit = False
+            account.seen_contexts[key] = made.int_ptr
+            weakref.finalize(made, account.seen_contexts.pop, key, None).atexit = False
 
     def stop(self) -> None:
         self.active = False
         for account in list(ledger.accounts.values()):
-            for key in [key for key in list(account.contexts) if isinstance(key, tuple) and key[0] is self]:
-                account.contexts.pop(key, None)
+            account.seen_contexts.clear()
 
 
 def _share(parent: Any, child: Any) -> None:

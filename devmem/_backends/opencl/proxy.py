@@ -39,6 +39,10 @@ def class_proxy(real: type, construct: Callable[..., Any]) -> type:
         def __hash__(cls) -> int:
             return hash(real)
 
-    names = {"__module__": real.__module__, "__doc__": real.__doc__, "__init__": real.__init__}  # type: ignore[misc]
+    names = {
+        "__module__": real.__module__,
+        "__doc__": real.__doc__,
+    }
+    names |= {name: getattr(real, name) for name in ("__new__", "__init__")}  # Or `object` supplies them.
     proxy: type = type.__new__(Proxy, real.__name__, (), names)
     return proxy

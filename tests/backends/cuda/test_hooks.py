@@ -54,9 +54,11 @@ def test_allocators_set_later_are_seen_and_stay_after_close():
                 managed = cupy.empty(10, np.uint8)
             with cupy.cuda.using_allocator(devmem.context().pool.allocator):
                 ours = cupy.empty(1000, np.uint8)
+            with cupy.cuda.using_allocator(None):
+                raw = cupy.empty(1, np.uint8)
             cupy.cuda.set_allocator(mine.malloc)
             pooled, line = cupy.empty(100, np.uint8), here()
-            assert external() == 110 and devmem.snapshot().live_bytes == ours.nbytes
+            assert external() == 110 + raw.size and devmem.snapshot().live_bytes == ours.nbytes
             assert line in str(devmem.snapshot()) and hasattr(managed.data.mem, "prefetch")
         assert (
             cupy.cuda.get_allocator() == mine.malloc and external() == 0 and mine.used_bytes() >= pooled.size

@@ -56,6 +56,9 @@ def test_buffers_behave_as_before():
     with devmem.install():
 
         class Tagged(cl.Buffer):
+            def __new__(cls, size):
+                return cl.Buffer.__new__(cls)
+
             def __init__(self, size):
                 super().__init__(context, RW, size)
 

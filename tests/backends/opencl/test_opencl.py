@@ -84,6 +84,38 @@ def test_reading_an_array_on_another_queue_holds_back_reuse(rig, read, of_result
         assert (result.get() == 7).all() and not newcomers[0].get().any()
 
 
+@pytest.mark.parametrize("how", ["with_queue", "allocator"])
+def test_scratch_arrays_on_another_queue_hold_back_reuse(rig, how):
+    other = rig.queue()
+    with devmem.to_device(np.ones(4096, np.int32)) as buf, devmem.alloc(1, queue=other) as blocker:
+        array = buf.array.with_queue(other)
+        release = rig.write_late(other, blocker.data, 0, 1)
+        if how == "with_queue":
+            cl_array.cumsum(array)
+        else:
+            cl_array.empty(other, 1024, np.int32, allocator=array.allocator).fill(7)
+        with devmem.scope():
+            newcomers = [devmem.to_device(np.zeros(1 << n, np.uint8)) for n in range(7, 15) for _ in range(4)]
+            release()
+            other.finish()
+            assert not any(new.get().any() for new in newcomers)
+
+
+def test_an_entered_queue_is_adopted_again_after_release_all(rig):
+    with devmem.context(queue := rig.foreign_queue()):
+        devmem.release_all()
+        with devmem.alloc(1) as buf:
+            assert buf.queue is queue
+
+
+def test_adopting_a_queue_per_call_does_not_pile_up_caches(rig):
+    for _ in range(20):
+        with devmem.context(rig.queue()), devmem.alloc(8 * MiB):
+            pass
+    now = devmem.snapshot()
+    assert (now.reserved_bytes, now.context_count) == (8 * MiB, 21)
+
+
 def test_pyopencls_own_pool_fails_the_ordering_test(rig):
     first, second = rig.queue(), rig.queue()
     pool = pyopencl.tools.MemoryPool(pyopencl.tools.ImmediateAllocator(first))
@@ -150,8 +182,9 @@ def test_arithmetic_racing_with_close_completes_or_raises():
     assert all(outcomes)
 
 
-def test_untracked_bytes_follow_the_resident_set():
+def test_untracked_bytes_follow_the_resident_set(rig):
     devmem.context()
+    rig.driver_bytes()  # It empties malloc's free pages.
     before = devmem.snapshot()
     below_devmem = np.ones(64 * MiB, np.uint8)
     with devmem.zeros(128 * MiB, np.uint8) as buf:
