@@ -11,14 +11,16 @@ import devmem
 from devmem._core.ledger import ledger
 from devmem._diagnostics.recording import Recording
 
-from .timing import best_of, compare
+from .timing import compare, median_pair, timer
 
 MiB = 1 << 20
 
 
 def alloc_and_close(peer):
     names = {"devmem": devmem, "pool": peer.pool}
-    times = compare("with devmem.alloc(4096): pass", peer.alloc_and_free, number=20_000, names=names)
+    times = compare(
+        "with devmem.alloc(4096): pass", peer.alloc_and_free, number=5000, repeat=201, names=names
+    )
     yield "with devmem.alloc(4096): pass", peer.pool_name, *times
 
 
@@ -72,7 +74,7 @@ def array_loops(peer):
                     loop(peer, x.array, y.array)
 
             times = compare(
-                ours, lambda loop=loop: loop(peer, *theirs), number=1, repeat=60, finish=peer.finish
+                ours, lambda loop=loop: loop(peer, *theirs), number=1, repeat=201, finish=peer.finish
             )
             yield f"{name} on buf.array", peer.pool_name, *times
 
@@ -81,18 +83,21 @@ def under_devmem_run(peer):
     """The library's own loops, with and without what `devmem run` sets up around a script."""
     host = np.linspace(1, 50, 1024, dtype=np.float32)
     x, y = peer.array(host), peer.array(host)
-    for name, loop in LOOPS.items():
-        best, work = [float("inf")] * 2, partial(loop, peer, x, y)
-        recording = Recording()
-        observer = ledger.observer
-        for _ in range(16):
-            with devmem.install():
-                ledger.observer = observer
-                best[0] = min(best[0], best_of(work, peer.finish))
+    recording = Recording()
+    observer, ledger.observer = ledger.observer, None
+
+    def tracked(measure):
+        with devmem.install():
+            ledger.observer = observer
+            try:
+                return measure()
+            finally:
                 ledger.observer = None
-            best[1] = min(best[1], best_of(work, peer.finish))
-        recording.stop()
-        yield f"{name} under devmem run", "untracked", *best
+
+    for name, loop in LOOPS.items():
+        measure = timer(partial(loop, peer, x, y), 10, finish=peer.finish)
+        yield f"{name} under devmem run", "untracked", *median_pair(partial(tracked, measure), measure, 61)
+    recording.stop()
 
 
 def transfers(peer):
@@ -106,16 +111,18 @@ def transfers(peer):
 
 
 def many_live_buffers(peer):
-    def with_live(count):
+    def with_live(count, measure):
         with devmem.Pool():
             live = [devmem.alloc(256) for _ in range(count)]
-            names = {"devmem": devmem, "live": live}
-            alloc = compare("devmem.alloc(4096).close()", "pass", number=5000, names=names)[0]
-            return alloc, compare(devmem.snapshot, "pass", number=100)[0]
+            seconds = min(measure(), measure())
+            devmem.close(live)
+        return seconds
 
-    for work, *times in zip(
-        ("alloc and close", "snapshot()"), with_live(100_000), with_live(100), strict=True
-    ):
+    for work, measure in [
+        ("alloc and close", timer(lambda: devmem.alloc(4096).close(), 20_000)),
+        ("snapshot()", timer(devmem.snapshot, 300)),
+    ]:
+        times = median_pair(partial(with_live, 100_000, measure), partial(with_live, 100, measure), 5)
         yield f"{work} with 100,000 live buffers", "with 100", *times
 
 
@@ -158,7 +165,7 @@ def eight_threads(peer):
 
     with ThreadPoolExecutor(8) as threads:
         runs = [lambda work=work: list(threads.map(work, range(8))) for work in (ours, theirs)]
-        times = compare(*runs, number=1, repeat=5)
+        times = compare(*runs, number=1, repeat=15)
     yield "alloc and close in 8 threads", peer.pool_name, *[each / 80_000 for each in times]
 
 

@@ -4,21 +4,27 @@ import time
 import timeit
 
 
-def compare(ours, peers, *, number, repeat=15, names=None, finish=lambda: None):
-    """The best seconds per call of each. Either is a callable, or a statement that may use `names`."""
-    timers = [timeit.Timer(work, globals=names) for work in (ours, peers)]
-    best = [float("inf")] * 2
-    for _ in range(repeat + 1):
-        for index, timer in enumerate(timers):
-            start = time.perf_counter()
-            timer.timeit(number)
-            finish()
-            best[index] = min(best[index], (time.perf_counter() - start) / number)
-    return tuple(best)
+def median_pair(ours, peers, repeat):
+    """Each callable times itself. After a warm-up, the round whose ratio is the median."""
+    rounds = [(ours(), peers()) for _ in range(repeat + 1)][1:]
+    return sorted(rounds, key=lambda pair: pair[0] / pair[1])[repeat // 2]
 
 
-def best_of(work, finish, repeat=25):
-    return min(timeit.repeat(lambda: (work(), finish()), number=1, repeat=repeat))
+def timer(work, number, names=None, finish=lambda: None):
+    """A callable that gives the seconds per call of `work`: a callable, or a statement that uses `names`."""
+    loop = timeit.Timer(work, globals=names)
+
+    def measure():
+        start = time.perf_counter()
+        loop.timeit(number)
+        finish()
+        return (time.perf_counter() - start) / number
+
+    return measure
+
+
+def compare(ours, peers, *, number, repeat=41, names=None, finish=lambda: None):
+    return median_pair(timer(ours, number, names, finish), timer(peers, number, names, finish), repeat)
 
 
 def seconds(value):

@@ -7,7 +7,7 @@ from .ledger cimport Account
 @cython.final
 cdef class Segment:
     cdef public object memory
-    cdef public int64_t size, number, users
+    cdef public int64_t size, number, unit, users
     cdef public bint small, shared, recurring
     cdef public Block first
     cdef public dict taken
@@ -52,7 +52,7 @@ cdef class Heap:
     cpdef Block find(self, int64_t size, lane)
     cdef give(self, Block block, lane, others)
     @cython.locals(block=Block)
-    cpdef Block find_anywhere(self, int64_t size, lane, bint recurring_only)
+    cpdef Block find_where(self, int64_t size, lane, allowed)
     @cython.locals(block=Block)
     cpdef Block find_behind(self, int64_t size, lane)
     cdef bint _suits(self, Segment segment, int64_t size) except -1

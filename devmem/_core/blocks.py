@@ -15,20 +15,24 @@ from .departures import Departure
 from .gate import gate
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from .backend import Device, Lane
     from .ledger import Account
 
 SMALL = 256 << 10  # Requests below this have segments of their own, so that they pin no large one.
-_SPLIT_RATIO = 32  # A larger request splits no segment of more than this many times its size.
+# A larger one readily splits a segment fetched for up to this many times its size: if in use, and if idle.
+_SPLIT_RATIO, _IDLE_SPLIT_RATIO = 32, 2
 _POLLS = 16
 
 
 class Segment:
-    def __init__(self, memory: Any, size: int, number: int, small: bool, shared: bool) -> None:
+    def __init__(self, memory: Any, size: int, number: int, unit: int, shared: bool) -> None:
         self.memory = memory
         self.size = size
         self.number = number
-        self.small = small
+        self.unit = unit  # The request that it was fetched for.
+        self.small = unit < SMALL
         self.shared = shared  # If not, it serves one lease and then goes back to the driver.
         self.recurring = False
         self.users = 0
@@ -159,12 +163,12 @@ class Heap:
             block = self._fit(size, lane)
         return block
 
-    def find_anywhere(self, size: int, lane: Lane, recurring_only: bool) -> Block | None:
+    def find_where(self, size: int, lane: Lane, allowed: Callable[[Segment], bool]) -> Block | None:
         """After `find` has failed: a fit in a segment that is kept for requests of another size."""
         for rows in self._free:
             for row in rows[bisect_left(rows, (size,)) :]:
                 block = row[3]
-                if (block.lane or lane) is lane and (block.segment.recurring or not recurring_only):
+                if (block.lane or lane) is lane and allowed(block.segment):
                     return self._cut(block, size, lane)
         return None
 
@@ -182,7 +186,9 @@ class Heap:
         return None
 
     def _suits(self, segment: Segment, size: int) -> bool:
-        return segment.small if size < SMALL else not segment.small and segment.size <= size * _SPLIT_RATIO
+        if size < SMALL or segment.small:
+            return segment.small and size < SMALL
+        return segment.unit <= size * (_SPLIT_RATIO if segment.users else _IDLE_SPLIT_RATIO)
 
     def _fit(self, size: int, lane: Lane) -> Block | None:
         rows = self._free[size < SMALL]

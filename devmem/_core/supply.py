@@ -26,6 +26,8 @@ _BACKLOG = 3  # Reserved over peak in use, above which queues wait for each othe
 _MIN_BACKLOG = 64 << 20
 _MIN_SEGMENT = 256 << 10
 _SMALL_SEGMENT = 2 << 20
+_FIRST_SPLIT_RATIO = 16
+_ALIKE = 1.2  # A segment up to this much larger than one that was given back counts as that one's return.
 _PATIENCE = 1.0  # Seconds. The work may wait on an event that only the calling thread can set.
 
 _numbers = itertools.count()
@@ -86,8 +88,10 @@ class Supply:
             memory = self._allocate(wanted) if wanted <= room else None
             if memory is None:
                 return gate.run(self._scavenge, lease, lane, size)
-            segment = Segment(memory, wanted, next(_numbers), size < SMALL, shared)
-            segment.recurring = wanted >= SMALL and wanted in self._returned
+            segment = Segment(memory, wanted, next(_numbers), size, shared)
+            segment.recurring = size >= SMALL and any(
+                wanted <= each * _ALIKE for each in list(self._returned)
+            )
             if not gate.run(self._install, segment, lease, lane, size):
                 segment.memory = memory = None
                 self.check_open()
@@ -130,22 +134,34 @@ class Supply:
         if grown > self._backlog(size) and lease.accept(heap.find_behind(size, lane)):
             return True
         ceiling = int(_SLACK * max(heap.peak, heap.in_use + size)) + 2 * _MIN_SEGMENT
-        # A segment that was given back and then needed again is split, so that a loop does not thrash.
-        if grown > ceiling and lease.accept(heap.find_anywhere(size, lane, True)):
-            return True
         excess = max(grown - ceiling, size - self._room())
-        if excess > 0 or pressed:
-            for segment in sorted(heap.idle(None if pressed else lane), key=lambda each: each.size):
-                if excess <= 0 and not pressed:
-                    break
-                excess -= segment.size
-                self._returned.append(segment.size)
-                heap.drop(segment)
+
+        def is_near(segment: Segment) -> bool:
+            return min(size, segment.unit) >= SMALL and segment.unit <= size * _FIRST_SPLIT_RATIO
+
+        # Unless the pool has outgrown a segment, nothing says that it will need its large ones whole.
+        has_outgrown = self._returned or any(SMALL <= each.unit < size for each in heap.segments)
+        if not has_outgrown and lease.accept(heap.find_where(size, lane, is_near)):
+            return True
+        if excess <= 0 and not pressed:
+            return False
+        idle = sorted(heap.idle(None if pressed else lane), key=lambda each: each.size)
+        # Giving up segments that are too small is cheap. A larger one that was given back once, and then
+        # needed again, is split instead, so that a loop does not thrash.
+        is_cheap = sum(each.size for each in idle if each.size < size) >= excess
+        if not is_cheap and lease.accept(heap.find_where(size, lane, lambda each: each.recurring)):
+            return True
+        for segment in idle:
+            if excess <= 0 and not pressed:
+                break
+            excess -= segment.size
+            self._returned.append(segment.size)
+            heap.drop(segment)
         return False
 
     def _scavenge(self, lease: Lease, lane: Lane, size: int) -> bool:
         size += -size % self.heap.device.alignment
-        return not self.closed and lease.accept(self.heap.find_anywhere(size, lane, False))
+        return not self.closed and lease.accept(self.heap.find_where(size, lane, lambda _: True))
 
     def _install(self, segment: Segment, lease: Lease, lane: Lane, size: int) -> bool:
         if self.closed:
@@ -162,7 +178,7 @@ class Supply:
         memory = self._allocate(lease.nbytes) if 0 < lease.nbytes <= self._room() else None
         if memory is None and lease.nbytes:
             raise error(self._explain(lease))
-        segment = Segment(memory, lease.nbytes, next(_numbers), True, False)
+        segment = Segment(memory, lease.nbytes, next(_numbers), 0, False)
         block = lease.block = segment.first = Block(segment, 0, segment.size)
         block.lease = lease
         segment.taken[block] = None

@@ -67,6 +67,14 @@ def test_reserved_memory_stays_near_the_peak_in_use(trace):
     assert driver_share <= 0.1 or trace in (traces.growing, traces.survivor)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_the_policy_is_not_tuned_to_one_seed(seed):
+    ratio, driver_share = traces.replay_on_devmem(
+        traces.variable_batch(seed, (8, 32, 32, 8, 128, 2, 16)[seed % 3 :])
+    )
+    assert ratio <= 1.4 and driver_share <= 0.1
+
+
 def test_out_of_memory_names_the_holders_and_the_pool_stays_usable():
     with devmem.Pool(limit="64MiB"):
         buffers, line = [devmem.alloc(4 * MiB) for _ in range(12)], here()
