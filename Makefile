@@ -20,9 +20,10 @@ test-interpreted: $(VENV)/.tools build/interpreted
 test-install: $(VENV)/.tools
 	$(BIN)/python -m pytest tests/install/check_installs.py
 
-# For a machine that already has CuPy, a GPU, pytest and devmem's own requirements. It installs nothing.
+# For a machine that already has CuPy, a GPU, pytest, attrs and devmem's own requirements. It installs nothing.
 test-gpu:
-	$(PYTHON) -m pytest --backend=cuda --require-gpu tests/contract tests/backends/cuda tests/stress/test_chaos.py tests/test_examples.py tests/test_docs.py
+	$(PYTHON) -m pytest --backend=cuda --require-gpu -k "not dask" tests/contract tests/backends/cuda \
+		tests/stress/test_chaos.py tests/workloads/test_batches.py tests/test_examples.py
 
 soak: ARGS = --soak tests/stress tests/workloads
 soak: test

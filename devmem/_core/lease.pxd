@@ -50,6 +50,7 @@ cdef class Lease:
     cpdef note(self, lane)
     cpdef use(self, lane)
     cdef _note_current(self)
+    @cython.locals(returned=bint)
     cpdef close(self, Place place)
     cdef void _revoke(self) noexcept
     cdef finalize(self)

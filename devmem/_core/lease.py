@@ -140,8 +140,8 @@ class Lease:
             # close() writes `closed_at` and then looks for holders, so one of us sees the other.
             if self.closed_at is None:
                 return pinned
-            self.grip = grip = None
-            del pinned
+            self._revoke()
+            del pinned  # Or the error's traceback would keep the memory.
         raise self.released()
 
     def _make_grip(self) -> Grip | None:
@@ -190,7 +190,10 @@ class Lease:
             self._revoke()
             if self.block is None:  # That was the last holder, whose finalizer has done the rest.
                 return
-        if not (not gate.busy and self.return_quickly() if COMPILED else gate.attempt(self.return_quickly)):
+        returned = (
+            (not gate.busy and self.return_quickly()) if COMPILED else gate.attempt(self.return_quickly)
+        )
+        if not returned:
             gate.submit(self, True)
 
     def _revoke(self) -> None:

@@ -26,7 +26,7 @@ _BACKLOG = 3  # Reserved over peak in use, above which queues wait for each othe
 _MIN_BACKLOG = 64 << 20
 _MIN_SEGMENT = 256 << 10
 _SMALL_SEGMENT = 2 << 20
-_FIRST_SPLIT_RATIO = 16
+_FIRST_SPLIT_RATIO = 16  # How many times its size an idle segment may be, for a young pool to split it.
 _ALIKE = 1.2  # A segment up to this much larger than one that was given back counts as that one's return.
 _PATIENCE = 1.0  # Seconds. The work may wait on an event that only the calling thread can set.
 
