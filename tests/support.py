@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import devmem
@@ -42,3 +43,11 @@ def held():
     """Live and retained bytes."""
     now = devmem.snapshot()
     return now.live_bytes, now.retained_bytes
+
+
+def eventually(condition):
+    """Whether `condition()` comes true. A driver's own threads may free memory a moment after we ask."""
+    deadline = time.monotonic() + 10
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return condition()

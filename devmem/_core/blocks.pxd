@@ -32,7 +32,7 @@ cdef class Shelf:
 
 @cython.final
 cdef class Heap:
-    cdef public object arena, device, index, current_index, current_queue, usual_lane, usual_queue
+    cdef public object arena, device, index, current_index, current_queue, usual_lane, usual_queue, _last_tag
     cdef public Account account
     cdef public bint caching
     cdef public int64_t limit, reserved, in_use, peak

@@ -79,6 +79,7 @@ class Heap:
         self.usual_lane: Lane | None = None
         self.usual_queue: Any = None
         self.caching = True
+        self._last_tag = -1
         self.reserved = self.in_use = self.peak = 0
         self.segments: dict[Segment, None] = {}
         self._quick: dict[int, Shelf] = {}
@@ -155,6 +156,10 @@ class Heap:
             self._poll(_POLLS)
         # Small blocks stay on their quick lists while there is other room: loops ask for them again.
         self._flush(self._large_keys)
+        # Fences take a moment to pass, so they are set when the lane changes, before the memory is needed.
+        if lane.tag != self._last_tag:
+            self._last_tag = lane.tag
+            self._sweep(lane)
         block = self._fit(size, lane)
         if block is None:
             self._flush(list(self._quick))

@@ -105,7 +105,9 @@ def remarks(root: str, path: list[Any], nbytes: int) -> list[str]:
     if any(type(each) is types.TracebackType for each in path):
         frames = [each.f_code.co_name for each in path if type(each) is types.FrameType]
         remedy = (
-            "traceback.clear_frames(sys.last_traceback)" if root.startswith("sys.") else "dropping the error"
+            "running 1/0 to replace it, then gc.collect()"
+            if root.startswith("sys.")
+            else "dropping the error"
         )
         found.append(f"The traceback of an error keeps the locals of {frames[-1]}(). Free them by {remedy}.")
     for position, each in enumerate(path[:-1]):

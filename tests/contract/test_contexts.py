@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import devmem
-from tests.support import MiB, held, here, run
+from tests.support import MiB, eventually, held, here, run
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -66,7 +66,7 @@ def test_release_all_closes_everything_and_frees_it(rig):
     context.synchronize()
     assert rig.driver_bytes() - before > 88 * MiB
     was_open = devmem.release_all()
-    assert rig.driver_bytes() - before < 8 * MiB
+    assert eventually(lambda: rig.driver_bytes() - before < 8 * MiB)
     assert was_open.live_count == 2 and line in str(was_open)
     assert context.closed and pool.closed and all(buf.closed for buf in buffers)
     after = devmem.snapshot()

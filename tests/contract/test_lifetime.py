@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import devmem
-from tests.support import MiB, held, here, run
+from tests.support import MiB, eventually, held, here, run
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -76,7 +76,7 @@ def test_the_books_agree_with_the_driver(rig):
         assert now.reserved_bytes == 96 * MiB == pytest.approx(rig.driver_bytes() - before, abs=8 * MiB)
     del handle
     assert devmem.trim() == 96 * MiB
-    assert rig.driver_bytes() - before < 8 * MiB
+    assert eventually(lambda: rig.driver_bytes() - before < 8 * MiB)
 
 
 def test_a_dropped_buffer_is_reclaimed_counted_and_named(rig):

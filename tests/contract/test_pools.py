@@ -9,7 +9,7 @@ import pytest
 
 import devmem
 from benchmarks import traces
-from tests.support import KiB, MiB, held, here, run
+from tests.support import KiB, MiB, eventually, held, here, run
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -23,7 +23,7 @@ def test_leaving_a_pool_closes_its_buffers_and_frees_its_memory(rig):
             inside.get(stop=1)
             assert rig.driver_bytes() - before > 56 * MiB
         assert pool.closed and inside.closed and not outside.closed
-        assert rig.driver_bytes() - before < 8 * MiB
+        assert eventually(lambda: rig.driver_bytes() - before < 8 * MiB)
     with pytest.raises(devmem.ReleasedError, match="pool"):
         pool.alloc(1)
 

@@ -88,6 +88,7 @@ def test_a_killed_parent_leaves_no_orphan():
             assert_ends(pid)
 
 
+@pytest.mark.skipif((3, 12) <= sys.version_info < (3, 12, 3), reason="these cannot start a thread at exit")
 def test_exit_with_everything_open_keeps_the_code_and_finishes_the_calls(backend, tmp_path):
     code = f"""
         import sys, numpy as np, devmem
