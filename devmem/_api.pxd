@@ -13,5 +13,5 @@ cdef object Buffer, entered
 cdef Owner _blank()
 
 
-@cython.locals(arena=Arena)
+@cython.locals(stack=tuple, arena=Arena)
 cdef Arena _arena(queue)

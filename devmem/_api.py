@@ -26,10 +26,16 @@ def _blank() -> Buffer[Any]:
 
 
 def _arena(queue: Any) -> Arena:
-    arena = shortcut.arena
-    if arena is not None and queue is None and not capi.value_of(entered) and not gate.forked:
-        return arena if arena.is_current() else current_arena(queue)
-    return current_arena(queue)
+    """`current_arena`, without a search where the last answer still holds."""
+    stack = capi.value_of(entered)
+    arena: Arena | None
+    if stack:
+        arena = stack[-1].arena
+    else:
+        arena = shortcut.arena if queue is None else shortcut.by_queue.get(capi.address(queue))
+    if arena is None or gate.forked or not arena.is_current():
+        return current_arena(queue)
+    return arena if queue is None or arena.checked_lane(queue) is not None else current_arena(queue)
 
 
 @overload

@@ -137,11 +137,12 @@ def _get(name: str, key: Hashable, native: Any) -> Context:
             found = _contexts[name, key] = Context._over(device, _forget)
             for alias in aliases:
                 _contexts.setdefault((name, alias), found)
+            shortcut.clear()  # A queue that another context served may now have its own.
         return found
 
 
 def _forget(closed: Context) -> None:
-    shortcut.arena = None
+    shortcut.clear()
     for key, each in list(_contexts.items()):
         if each is closed:
             _contexts.pop(key, None)
@@ -160,7 +161,7 @@ def current_arena(queue: Any) -> Arena:
     elif queue is None:
         arena = shortcut.arena = _default()._open_arena()
     else:
-        return _context_of(queue)._open_arena()
+        return shortcut.remember(queue, _context_of(queue)._open_arena())
     return arena if queue is None or arena.heap.device.owns(queue) else _context_of(queue)._open_arena()
 
 

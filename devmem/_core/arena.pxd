@@ -1,6 +1,7 @@
 cimport cython
 from libc.stdint cimport int64_t
 
+from . cimport capi
 from .blocks cimport Block, Heap
 from .gate cimport Gate
 from .lease cimport Lease
@@ -21,10 +22,12 @@ cdef class Arena:
     cdef readonly Heap heap
     cdef readonly bint closed
     cdef int64_t _rounding
+    cdef dict _checked
     cdef object __weakref__
 
     cdef bint is_current(self) except -1
     cpdef lane(self, queue)
+    cdef checked_lane(self, queue)
     @cython.locals(size=int64_t, taken=bint)
     cdef take(self, Lease lease, lane, error)
     @cython.locals(tally=Tally, block=Block)
@@ -35,6 +38,7 @@ cdef class Arena:
 @cython.final
 cdef class Shortcut:
     cdef public Arena arena
+    cdef readonly dict by_queue
 
 
 @cython.final

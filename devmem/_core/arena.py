@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from . import capi
 from .blocks import Heap
 from .errors import OutOfMemoryError, ReleasedError
 from .gate import COMPILED, gate
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from .backend import Device, Lane
     from .ledger import Account
 
+_MAX_QUEUES = 64
+
 
 class Arena:
     """The inside of a pool. Buffers keep this alive and not the `Pool`, so that a dropped one is noticed."""
@@ -32,6 +35,7 @@ class Arena:
         self.wrap = device.wrap
         self.closed = False
         self._rounding = device.alignment - 1
+        self._checked: dict[int, Callable[[], Lane | None]] = {}  # Weak references, by the id of the queue.
 
     def is_current(self) -> bool:
         """Whether it is open, and on the library's current device where there is such a thing."""
@@ -40,13 +44,23 @@ class Arena:
 
     def lane(self, queue: Any) -> Lane:
         """The lane of `queue`, which defaults to the context's queue or the library's current stream."""
-        if queue is None and not gate.forked:
+        if queue is not None:
+            lane = self.checked_lane(queue)
+            if lane is not None:
+                return lane
+        elif not gate.forked:
             current = self.heap.current_queue
             if current is None or current(self.heap.index) is self.heap.usual_queue:
                 lane = self.heap.usual_lane
                 if lane is not None:
                     return lane
         return self._find_lane(queue)
+
+    def checked_lane(self, queue: Any) -> Lane | None:
+        """The lane of a queue that was found to belong here, if it can be used without asking again."""
+        weak = self._checked.get(capi.address(queue))
+        lane = None if weak is None or self.closed or gate.forked else weak()
+        return lane if lane is not None and lane.queue is queue else None
 
     def _find_lane(self, queue: Any) -> Lane:
         gate.check_fork()
@@ -62,6 +76,10 @@ class Arena:
             self._remember(lane, lane.queue)
             if self.closed:  # By another thread, and a closed pool must pin nothing.
                 self._remember(None, None)
+        elif lane.in_order:  # Others may stand for a different lane in each thread.
+            if len(self._checked) >= _MAX_QUEUES:
+                self._checked.clear()
+            self._checked[capi.address(queue)] = capi.weak(lane, None)
         return lane
 
     def _remember(self, lane: Lane | None, queue: Any) -> None:
@@ -115,10 +133,20 @@ class Arena:
 
 
 class Shortcut:
-    """The default context's arena, for as long as nothing has to be looked up again."""
+    """The arenas that serve outside any ``with``, for as long as nothing has to be looked up again."""
 
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
         self.arena: Arena | None = None
+        self.by_queue: dict[int, Arena] = {}
+
+    def remember(self, queue: Any, arena: Arena) -> Arena:
+        if len(self.by_queue) >= _MAX_QUEUES:
+            self.by_queue.clear()
+        self.by_queue[capi.address(queue)] = arena
+        return arena
 
 
 class Allocator:

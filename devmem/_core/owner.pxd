@@ -8,10 +8,15 @@ from .places cimport Places
 
 cdef bint COMPILED
 cdef Places places
-cdef object OutOfMemoryError, _BYTE, _BYTE_DTYPE, _PLAIN_LENGTH, _captures, _running_loop, get_ident
+cdef object OutOfMemoryError, _BYTE, _PLAIN_COUNT, _captures, _running_loop, get_ident
 cdef object _alive, _dead
-cdef dict _SCALARS
+cdef tuple _BYTE_ROW
+cdef dict _NUMBERS
 
+@cython.locals(row=tuple)
+cdef tuple _plain_number(dtype)
+@cython.locals(count=int64_t, length=int64_t)
+cdef int64_t _plain_count(shape) except -2
 cdef _current_task()
 
 
@@ -37,5 +42,5 @@ cdef class Owner:
     cdef readonly object _shape, _dtype
     cdef object __weakref__
 
-    @cython.locals(nbytes=int64_t, lease=Lease)
+    @cython.locals(row=tuple, count=int64_t, nbytes=int64_t, lease=Lease)
     cdef _start(self, Arena arena, shape, dtype, queue, label)

@@ -25,12 +25,40 @@ except ImportError:
 if TYPE_CHECKING:
     from .arena import Arena
 
-_PLAIN_LENGTH = (1 << 30) - 1  # Needs no checks whatever the scalar type, and compares fast.
+_PLAIN_COUNT = (1 << 30) - 1  # Needs no checks whatever the number type, and compares fast.
 _BYTE = np.uint8
-_BYTE_DTYPE = np.dtype(_BYTE)
-_SCALARS = {kind: np.dtype(kind) for kind in np.sctypeDict.values() if not np.dtype(kind).hasobject}
+_BYTE_ROW = (np.dtype(_BYTE), 1)
+# The dtype and item size of each number type, by its class, its names and the class of its dtype.
+_NUMBERS: dict[object, tuple[np.dtype[Any], int]] = {
+    key: (np.dtype(key if type(key) is str else kind), kind.itemsize)
+    for kind in map(np.dtype, "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"])
+    for key in (kind.type, kind.name, kind.str[1:], type(kind))
+}
 _alive, _dead = object, type(None)  # Called, they answer as a live and a dead weak reference do.
 _running_loop = asyncio._get_running_loop
+
+
+def _plain_number(dtype: Any) -> tuple[np.dtype[Any], int] | None:
+    """The dtype and item size of a native number type. None leaves it to `layout`."""
+    if dtype is _BYTE:
+        return _BYTE_ROW
+    if type(dtype) is type or type(dtype) is str:
+        return _NUMBERS.get(dtype)
+    row = _NUMBERS.get(type(dtype))
+    return row if row is not None and row[0] is dtype else None
+
+
+def _plain_count(shape: Any) -> int:
+    """The elements in a modest shape of Python integers. -1 leaves it to `layout`."""
+    if type(shape) is not tuple:
+        return shape if type(shape) is int and 0 <= shape <= _PLAIN_COUNT else -1
+    count = 1
+    for dim in shape:
+        length = _plain_count(dim) if type(dim) is int else -1
+        count *= length
+        if length < 0 or count > _PLAIN_COUNT:
+            return -1
+    return count
 
 
 def _current_task() -> object:
@@ -76,12 +104,10 @@ class Owner:
     __slots__ = ("__weakref__", "_arena", "_dtype", "_lease", "_shape")
 
     def _start(self, arena: Arena, shape: Any, dtype: Any, queue: Any, label: str | None) -> None:
-        element: Any = _BYTE_DTYPE if dtype is _BYTE else _SCALARS.get(dtype) if type(dtype) is type else None
-        nbytes = -1
-        if element is not None and type(shape) is int and 0 <= shape <= _PLAIN_LENGTH:
-            nbytes = shape
-            if element is not _BYTE_DTYPE:
-                nbytes *= element.itemsize
+        row, count = _plain_number(dtype), _plain_count(shape)
+        if row is not None and count >= 0:
+            element, nbytes = row
+            nbytes *= count
         else:
             shape, element, nbytes = layout(shape, dtype)
         if label is not None and type(label) is not str:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 class Entry(NamedTuple):
     source: Source
+    arena: Arena  # Where it allocates, until that closes.
     guard: AbstractContextManager[object]  # Keeps the library's current device in step.
     origin: Any  # The argument for `context()` that stands for the same place after `release_all()`.
 
@@ -48,7 +49,8 @@ class Source(ABC):
         arena = self._open_arena()
         arena.supply.check_open()
         device = arena.heap.device
-        entry = Entry(self, device.activate(), device.lane().queue if device.adopted else device.info.id)
+        origin = device.lane().queue if device.adopted else device.info.id
+        entry = Entry(self, arena, device.activate(), origin)
         entry.guard.__enter__()
         entered.set((*entered.get(), entry))
 

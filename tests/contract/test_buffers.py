@@ -64,9 +64,30 @@ def test_fill_writes_every_element_and_no_neighbour(dtype, value, count):
         assert not any(neighbour.get().tobytes())
 
 
-def test_a_string_dtype_without_a_length_gets_numpys():
-    with devmem.zeros(3, "U") as buf:
+@pytest.mark.parametrize("dtype", ["U", str, np.str_])
+def test_a_string_dtype_without_a_length_gets_numpys(dtype):
+    with devmem.zeros(3, dtype) as buf:
         assert buf.get().tolist() == [""] * 3 and buf.nbytes == 12
+
+
+@pytest.mark.parametrize("shape", [3, (), (3,), (2, 0), (2, 3, 4), [2, 3], (np.int32(2), 3)], ids=str)
+def test_every_way_to_write_a_dtype_gives_numpys_layout(shape):
+    kinds = [np.dtype(code) for code in np.typecodes["All"] if code != "O"]
+    spellings = [each for kind in kinds for each in (kind, kind.type, kind.char, kind.str[1:])]
+    spellings += [name for name, kind in np.sctypeDict.items() if kind is not np.object_ and name != "a"]
+    for dtype in [*spellings, float, int, bool, np.dtype("f4", metadata={"unit": "m"})]:
+        like = np.empty(shape, dtype)
+        with devmem.alloc(shape, dtype) as buf:
+            assert (buf.shape, buf.nbytes, buf.dtype) == (like.shape, like.nbytes, like.dtype), dtype
+            assert (buf.dtype.type, buf.dtype.metadata) == (like.dtype.type, like.dtype.metadata), dtype
+
+
+@pytest.mark.parametrize(
+    "shape", [(-2, -2), (0, -1), (1 << 16,) * 4, ((1 << 30) - 1,) * 3, (0, 1 << 64)], ids=str
+)
+def test_an_impossible_shape_is_refused_though_its_product_may_look_small(shape):
+    with pytest.raises(devmem.InvalidSizeError):
+        devmem.alloc(shape, np.float32)
 
 
 def test_a_subarray_dtype_adds_dimensions_as_in_numpy():

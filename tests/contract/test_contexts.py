@@ -57,6 +57,27 @@ def test_a_foreign_queue_is_adopted_by_functions_and_refused_by_methods(rig):
         devmem.alloc(1, queue="opencl")
 
 
+def test_a_queue_that_was_used_before_follows_each_change_of_context(rig):
+    def contexts():
+        found = set()
+        for _ in range(3):
+            with devmem.alloc(1, queue=queue) as buf:
+                assert buf.queue is queue
+                found.add(buf.context)
+        return found
+
+    default, queue = devmem.context(), rig.queue()
+    assert contexts() == {default}
+    adopted = devmem.context(queue)
+    assert contexts() == {adopted}
+    with devmem.Pool() as pool:
+        pool.alloc(1, queue=queue).close()
+    with pytest.raises(devmem.ReleasedError):
+        pool.alloc(1, queue=queue)
+    devmem.release_all()
+    assert contexts() == {devmem.context(queue)} and adopted.closed
+
+
 def test_release_all_closes_everything_and_frees_it(rig):
     context, pool = devmem.context(), devmem.Pool()
     devmem.zeros(1, np.uint8).close()
