@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from . import capi
-from .blocks import Heap
 from .errors import OutOfMemoryError, ReleasedError
 from .gate import COMPILED, gate
+from .heap import Heap
 from .leaks import capture_stack, debugging
 from .lease import Lease
 from .ledger import ledger

@@ -1,8 +1,6 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from .ledger cimport Account
-
 
 @cython.final
 cdef class Segment:
@@ -20,7 +18,8 @@ cdef class Block:
     cdef public Block before, after, below
     cdef public Shelf shelf
     cdef public object lease, view
-    cdef public object lane, fences, entry
+    cdef public object lane, fences
+    cdef public bint free
 
 
 @cython.final
@@ -31,46 +30,10 @@ cdef class Shelf:
 
 
 @cython.final
-cdef class Heap:
-    cdef public object arena, device, index, current_index, current_queue, usual_lane, usual_queue, _last_tag
-    cdef public Account account
-    cdef public bint caching
-    cdef public int64_t limit, reserved, in_use, peak
-    cdef public dict segments
-    cdef public dict _quick, _pending
-    cdef public list _large_keys
-    cdef public tuple _free
-    cdef public Shelf _shelf
+cdef class FreeList:
+    cdef readonly list blocks
 
-    @cython.locals(shelf=Shelf)
-    cdef _clear(self)
-    @cython.locals(shelf=Shelf, block=Block)
-    cpdef Block pop_quick(self, int64_t size, lane)
-    cdef bint push_quick(self, Block block) except -1
-    cdef void occupy(self, Block block, lease) noexcept
-    cdef void _vacate(self, Block block) noexcept
-    cpdef Block find(self, int64_t size, lane)
-    cdef give(self, Block block, lane, others)
-    @cython.locals(block=Block)
-    cpdef Block find_where(self, int64_t size, lane, allowed)
-    @cython.locals(block=Block)
-    cpdef Block find_behind(self, int64_t size, lane)
-    cdef bint _suits(self, Segment segment, int64_t size) except -1
-    @cython.locals(block=Block, rows=list)
-    cdef Block _fit(self, int64_t size, lane)
-    cdef Block _cut(self, Block block, int64_t size, lane)
-    cdef _list(self, Block block)
-    cdef _unlist(self, Block block)
-    cdef Block _release(self, Block block)
-    cdef bint _joins(self, Block block, Block other) except -1
-    cdef _absorb(self, Block block, Block after)
-    @cython.locals(shelf=Shelf, block=Block)
-    cdef _flush(self, list keys)
-    @cython.locals(block=Block)
-    cdef _poll(self, int patience)
-    @cython.locals(block=Block)
-    cdef list _sweep(self, asking)
-    cdef bint _is_quiet(self, Segment segment, lane) except -1
-    cpdef drop(self, Segment segment)
-    @cython.locals(block=Block, gap=Block)
-    cdef _relink(self, Segment segment, fences)
+    @cython.locals(low=Py_ssize_t, high=Py_ssize_t, middle=Py_ssize_t, block=Block, is_before=bint)
+    cdef Py_ssize_t position(self, int64_t size, int64_t number, int64_t offset) except -1
+    cdef add(self, Block block)
+    cdef remove(self, Block block)

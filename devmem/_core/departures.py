@@ -11,7 +11,7 @@ from .sizes import format_bytes
 
 if TYPE_CHECKING:
     from .backend import Fence
-    from .blocks import Heap
+    from .heap import Heap
     from .ledger import Account
 
 

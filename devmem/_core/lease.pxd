@@ -2,8 +2,9 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from . cimport capi
-from .blocks cimport Block, Heap
+from .blocks cimport Block
 from .gate cimport Gate
+from .heap cimport Heap
 from .ledger cimport Ledger, Tally
 from .places cimport Place
 

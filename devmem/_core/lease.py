@@ -29,7 +29,8 @@ if TYPE_CHECKING:
     from traceback import StackSummary
 
     from .backend import Lane
-    from .blocks import Block, Heap
+    from .blocks import Block
+    from .heap import Heap
     from .ledger import Tally
     from .places import Place
 

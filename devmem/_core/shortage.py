@@ -9,7 +9,7 @@ from .places import describe
 from .sizes import format_bytes, plural
 
 if TYPE_CHECKING:
-    from .blocks import Heap
+    from .heap import Heap
 
 _HOLDERS = 5
 

@@ -18,7 +18,7 @@ from .shortage import explain_shortage
 
 if TYPE_CHECKING:
     from .backend import Fence, Lane
-    from .blocks import Heap
+    from .heap import Heap
     from .lease import Lease
 
 _SLACK = 1.15  # Reserved over peak in use, above which idle segments go back before the pool grows.

@@ -10,9 +10,9 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from .._core.arena import Arena
-from .._core.blocks import Heap
 from .._core.buffer import Buffer
 from .._core.context import Context
+from .._core.heap import Heap
 from .._core.lease import Lease
 from .._core.ledger import Sighting
 from .._core.places import describe, is_users_file
