@@ -17,11 +17,10 @@ MiB = 1 << 20
 
 
 def alloc_and_close(peer):
-    names = {"devmem": devmem, "pool": peer.pool}
-    times = compare(
-        "with devmem.alloc(4096): pass", peer.alloc_and_free, number=5000, repeat=201, names=names
-    )
-    yield "with devmem.alloc(4096): pass", peer.pool_name, *times
+    names = {"devmem": devmem, "pool": peer.pool, "np": np, "q": devmem.context().queue}
+    for arguments in ("4096", "(32, 32), np.float32", "4096, queue=q"):
+        work = f"with devmem.alloc({arguments}): pass"
+        yield work, peer.pool_name, *compare(work, peer.alloc_and_free, number=5000, repeat=201, names=names)
 
 
 def _allocating_from(peer, allocator):
