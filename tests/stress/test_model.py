@@ -223,7 +223,7 @@ class Machine(RuleBasedStateMachine):
 @pytest.mark.timeout(3000)
 def test_random_programs_keep_the_four_promises(rig, soak):
     options = settings(
-        max_examples=1500 if soak else 60,
+        max_examples=60,
         stateful_step_count=60,
         deadline=None,
         derandomize=not soak,
@@ -233,6 +233,8 @@ def test_random_programs_keep_the_four_promises(rig, soak):
     gc.freeze()  # Or each of the many collections would walk all of pytest.
     try:
         with warnings.catch_warnings(action="ignore", category=ResourceWarning):
-            run_state_machine_as_test(lambda: Machine(rig), settings=options)
+            # In rounds, as each collection also walks every example that Hypothesis has kept.
+            for _ in range(25 if soak else 1):
+                run_state_machine_as_test(lambda: Machine(rig), settings=options)
     finally:
         gc.unfreeze()
