@@ -125,9 +125,7 @@ def _get(name: str, key: Hashable, native: Any) -> Context:
     with _opening:
         found = _contexts.get((name, key))
         if found is None or found.closed:
-            known = _backends.list_devices(name)
-            if isinstance(key, int) and key >= len(known):
-                raise NoDeviceError(f"there is no {name}:{key}. There are: {'; '.join(map(str, known))}.")
+            _backends.check_device(name, key if isinstance(key, int) else None)
             backend = _backends.load(name)
             device = backend.open(key, native)
             aliases = backend.aliases(device)

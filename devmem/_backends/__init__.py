@@ -76,6 +76,13 @@ def list_devices(name: str) -> list[DeviceInfo]:
     return found
 
 
+def check_device(name: str, index: int | None) -> None:
+    """Raise `NoDeviceError` unless the back end has this device, or, given None, any."""
+    known = list_devices(name)
+    if index is not None and index >= len(known):
+        raise NoDeviceError(f"there is no {name}:{index}. There are: {'; '.join(map(str, known))}.")
+
+
 def imported() -> list[str]:
     """The back ends whose library the program has imported."""
     return [name for name, library in LIBRARIES.items() if sys.modules.get(library) is not None]

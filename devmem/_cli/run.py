@@ -35,9 +35,7 @@ def run(arguments: list[str], is_module: bool, html: str | None, as_json: str | 
     if page is not None and page == data:
         raise UsageError("--html and --json name the same file.")
     leaked: Counter[Line] = Counter()
-    leaks.listeners.append(
-        lambda lease: leaked.update([(lease.place.file, lease.place.line, lease.place.function)])
-    )
+    leaks.listeners.append(lambda lease: leaked.update([lease.place.key]))
     recording, process, stderr = Recording(), os.getpid(), os.dup(2)
     if page is not None:
         threading.Thread(

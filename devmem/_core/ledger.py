@@ -99,7 +99,7 @@ class Account:
         self.contexts_made[line if len(self.contexts_made) < _IDLE_LINES else "other lines"] += 1
 
     def held_at(self, place: Place) -> int:
-        rows = self._lines.get((place.file, place.line, place.function), {})
+        rows = self._lines.get(place.key, {})
         return sum([row.live_bytes + row.retained_bytes + row.external_bytes for row in list(rows.values())])
 
     def cached_tally(self, place: Place, label: str | None) -> Tally | None:
@@ -118,7 +118,7 @@ class Account:
         if len(self._lines) >= self._prune_at:
             self._lines = {key: rows for key, rows in self._lines.items() if _prune(rows)}
             self._prune_at = 2 * len(self._lines) + _IDLE_LINES
-        rows = self._lines.setdefault((place.file, place.line, place.function), {})
+        rows = self._lines.setdefault(place.key, {})
         if label not in rows and len(rows) >= _LABELS_PER_LINE and _prune(rows) >= _LABELS_PER_LINE:
             label = _OTHER_LABELS
         if label not in rows:

@@ -9,7 +9,7 @@ cdef Py_ssize_t _SLOTS
 
 @cython.final
 cdef class Place:
-    cdef readonly object code, file, line, function
+    cdef readonly object code, file, line, function, key
     cdef readonly int offset, origin
     cdef public object tally
     cdef public int countdown

@@ -31,12 +31,13 @@ class Place:
         self.file = frame.f_code.co_filename if frame else "<unknown>"
         self.line = (frame.f_lineno or 0) if frame else 0
         self.function = frame.f_code.co_name if frame else "<unknown>"
+        self.key = (self.file, self.line, self.function)  # Shared by all the calls on one line.
         self.origin = _origin(self.file) if frame else _OURS
         self.tally: Any = None  # The ledger's row for the last allocation made here.
         self.countdown = 0  # Allocations until the ledger's observer is next told of one.
 
     def __str__(self) -> str:
-        return describe(self.file, self.line, self.function)
+        return describe(*self.key)
 
 
 def _origin(file: str) -> int:

@@ -115,7 +115,7 @@ def gather(
     )
     members: dict[Line, list[object]] = {}
     for each in everything:
-        members.setdefault((each.place.file, each.place.line, each.place.function), []).append(each)
+        members.setdefault(each.place.key, []).append(each)
     searched: dict[Key, list[object]] = {
         (*line, None): members[line] for line in ranked[:_ROWS_SEARCHED] if line in members
     }

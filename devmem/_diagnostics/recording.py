@@ -116,7 +116,7 @@ class Recording:
             self._lock.release()
 
     def _allocated(self, place: Place) -> int:
-        line = (place.file, place.line, place.function)
+        line = place.key
         # A rise of a quarter over the fullest moment so far is never missed, however short the run.
         if (
             self.seconds() >= self._next_point

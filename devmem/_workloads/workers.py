@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from .. import _backends
 from .._core.backend import DeviceInfo
-from .._core.errors import NoDeviceError
 from .._core.sizes import parse_size
 from .._registry import _parse
 from .arguments import positive
@@ -80,9 +79,7 @@ def _device_names(devices: object) -> list[str | None]:
         if not isinstance(text, str):
             raise TypeError(f"devices takes names such as 'cuda:0' or 'opencl:1', not {device!r}.")
         backend, index = _parse(text, "devices")
-        known = _backends.list_devices(backend)
-        if index is not None and index >= len(known):
-            raise NoDeviceError(f"there is no {backend}:{index}. There are: {'; '.join(map(str, known))}.")
+        _backends.check_device(backend, index)
         names.append(backend if index is None else f"{backend}:{index}")
     if not names:
         raise ValueError("devices is empty. Name at least one, or leave it out for the default device.")
