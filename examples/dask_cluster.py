@@ -17,7 +17,9 @@ def project(vector):
 if __name__ == "__main__":
     vectors = np.random.default_rng(0).random((8, 512))
     with (
-        LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as cluster,
+        LocalCluster(
+            n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"
+        ) as cluster,
         Client(cluster) as client,
     ):
         client.register_plugin(devmem.dask.Plugin(limit="64MiB"))
