@@ -1,9 +1,18 @@
-"""A stand-in for the CUDA runtime, on which the real CuPy runs without a GPU.
+"""A stand-in for the CUDA runtime, on which the real CuPy and PyTorch run without a GPU.
 
-Call `load()` before importing CuPy, or put the `site` folder on PYTHONPATH. There are two devices.
+Call `load()` before importing either, or put the `site` folder on PYTHONPATH. There are two devices.
 Copies and memsets move real bytes; kernels are compiled and counted but compute nothing. Work runs at
-once unless its stream is held: see `hold()`. Graphs, stream-ordered allocation and the math libraries
-are missing.
+once unless its stream is held: see `hold()`. Stream-ordered allocation and the math libraries are missing.
+
+Where CUDA has a rule, the stand-in enforces it, and where CUDA has a choice, it takes the awkward one:
+
+- Streams can be captured into graphs, under NVIDIA's rules for each capture mode.
+- Using the handle of a destroyed stream aborts the process.
+- A runtime call makes a context on the thread's current device: see `contexts()`.
+- An allocation above 1 MiB takes whole 2 MiB pages of the free figure, and of a capacity that a test sets.
+- An asynchronous copy from pageable memory first waits for its stream.
+
+Once it is loaded, `ctypes.CDLL("libcuda.so.1")` gives its part of the driver API.
 
 Every function here but `loaded()` loads the stand-in if that has not happened yet.
 """
@@ -11,17 +20,17 @@ Every function here but `loaded()` loads the stand-in if that has not happened y
 from __future__ import annotations
 
 import ctypes
-import hashlib
 import os
 import subprocess
 import sys
-import tempfile
 import threading
-from importlib import metadata
-from pathlib import Path
 from typing import NamedTuple
 
+from .building import BUILD, build
+from .redirecting import redirect_cupy
+
 __all__ = [
+    "contexts",
     "counters",
     "fail_after",
     "fault_pending",
@@ -34,17 +43,8 @@ __all__ = [
     "set_sticky",
 ]
 
-_SOURCES = Path(__file__).resolve().parent
-_BUILD = _SOURCES.parents[1] / "build" / "standin"
 _DEVICE_COUNT = 2
 _CUDA_ERROR_UNKNOWN = 999
-
-# -Bsymbolic keeps calls between the sources from binding to a real CUDA library in the process.
-_FLAGS = ("-O2", "-Wall", "-shared", "-fPIC", "-pthread", "-Wl,-Bsymbolic")
-_HEADERS = {
-    "nvidia-cuda-runtime-cu12": "nvidia/cuda_runtime/include",
-    "nvidia-cuda-nvcc-cu12": "nvidia/cuda_nvcc/include",
-}
 
 _HAS_GPU = """
 import ctypes
@@ -54,7 +54,6 @@ raise SystemExit(driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)
 
 _loading = threading.Lock()
 _library: ctypes.CDLL | None = None
-_replaced_capsules: list[object] = []  # Their replacements point into them for their names.
 
 
 class Counters(NamedTuple):
@@ -63,7 +62,7 @@ class Counters(NamedTuple):
     used: tuple[int, ...]  # Bytes allocated now, by device.
     allocations: int  # Of device memory, so far.
     frees: int  # Of device memory, so far.
-    bad_frees: int  # Of an unknown address, or of memory that another device had yet to copy.
+    bad_frees: int  # Of an unknown address, or of memory that another device or a graph went on to use.
     launches: int  # So far.
     pinned_bytes: int  # Allocated or registered now.
     streams: int  # Alive now.
@@ -72,7 +71,7 @@ class Counters(NamedTuple):
 
 
 def load() -> None:
-    """Build the stand-in if its sources changed, and send CuPy's CUDA calls to it.
+    """Build the stand-in if its sources changed, and send CuPy's and PyTorch's CUDA calls to it.
 
     Does nothing the second time. Raises RuntimeError if CuPy has already bound the real runtime.
     """
@@ -84,9 +83,10 @@ def load() -> None:
             return
         if "cupy" in sys.modules:
             raise RuntimeError("the CUDA stand-in must be loaded before cupy is imported")
-        library = ctypes.CDLL(str(_build()))
-        _redirect_bindings(library)
-        os.environ.setdefault("CUPY_CACHE_DIR", str(_BUILD / "kernels"))
+        # In the global scope it comes before any real runtime that a library links dynamically.
+        library = ctypes.CDLL(str(build()), ctypes.RTLD_GLOBAL)
+        redirect_cupy(library)
+        os.environ.setdefault("CUPY_CACHE_DIR", str(BUILD / "kernels"))
         _library = library
 
 
@@ -106,6 +106,13 @@ def counters() -> Counters:
     values = (ctypes.c_size_t * (_DEVICE_COUNT + len(Counters._fields) - 1))()
     _call("counters", values)
     return Counters(tuple(values[:_DEVICE_COUNT]), *values[_DEVICE_COUNT:])
+
+
+def contexts() -> list[int]:
+    """The devices that have a context, in order. Counting, describing or asking for devices makes none."""
+    made = (ctypes.c_bool * _DEVICE_COUNT)()
+    _call("contexts", made)
+    return [device for device in range(_DEVICE_COUNT) if made[device]]
 
 
 def set_capacity(nbytes: int) -> None:
@@ -154,41 +161,3 @@ def _call(name: str, *arguments: object) -> None:
     status = getattr(_library, f"standin_{name}")(*arguments)
     if status != 0:
         raise RuntimeError(f"standin.{name}() failed with CUDA error {status}")
-
-
-def _build() -> Path:
-    sources = sorted(_SOURCES.glob("*.[ch]"))
-    digest = hashlib.sha256(" ".join(_FLAGS).encode())
-    for source in sources:
-        digest.update(source.read_bytes())
-    target = _BUILD / f"standin-{digest.hexdigest()[:16]}.so"
-    if target.exists():
-        return target
-
-    includes = [f"-I{metadata.distribution(name).locate_file(folder)}" for name, folder in _HEADERS.items()]
-    units = [source for source in sources if source.suffix == ".c"]
-    _BUILD.mkdir(parents=True, exist_ok=True)
-    # Several processes may build at once, and none may load a half-written file.
-    with tempfile.TemporaryDirectory(dir=_BUILD) as scratch:
-        output = Path(scratch, target.name)
-        subprocess.run(["cc", *_FLAGS, *includes, *units, "-o", output], check=True)
-        output.replace(target)
-    return target
-
-
-def _redirect_bindings(library: ctypes.CDLL) -> None:
-    """Swap the C functions that cuda.bindings exports, which CuPy reads once, when it is imported."""
-    from cuda.bindings import cydriver, cyruntime
-
-    pointer = ctypes.c_void_p
-    get_name = ctypes.PYFUNCTYPE(pointer, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-    new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, pointer, pointer, pointer)(
-        ("PyCapsule_New", ctypes.pythonapi)
-    )
-    for exports in (cyruntime.__pyx_capi__, cydriver.__pyx_capi__):
-        for name, capsule in list(exports.items()):
-            # NVIDIA's headers rename some functions to their second version.
-            function = getattr(library, name, None) or getattr(library, f"{name}_v2", None)
-            if function is not None:
-                _replaced_capsules.append(capsule)
-                exports[name] = new_capsule(ctypes.cast(function, pointer), get_name(capsule), None)

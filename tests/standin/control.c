@@ -1,10 +1,13 @@
 /* The way into every call, and the counters and faults that tests control. */
 #include "standin.h"
 
+#include <stdio.h>
+
 Counters counters;
-size_t capacity = (size_t)8 << 30;
+size_t capacity = FULL_CAPACITY;
 pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 __thread bool in_host_function;
+__thread cudaError_t last_error;
 
 static bool initialised;
 static bool forked;
@@ -23,29 +26,48 @@ __attribute__((constructor)) static void watch_for_forks(void) {
     pthread_atfork(NULL, NULL, after_fork_in_child);
 }
 
+cudaError_t fail(cudaError_t error) {
+    last_error = error;
+    return error;
+}
+
+void die(const char *reason) {
+    fprintf(stderr, "CUDA stand-in: %s\n", reason);
+    abort();
+}
+
+cudaError_t check_usable(void) {
+    /* CUDA forbids this, and a call that waited would wait for its own caller. */
+    if (in_host_function)
+        return fail(cudaErrorNotPermitted);
+    return sticky_error != cudaSuccess ? fail(sticky_error) : cudaSuccess;
+}
+
 cudaError_t enter(CallKind kind) {
     pthread_mutex_lock(&lock);
     if (kind == CONTROL)
         return cudaSuccess;
     if (forked)
-        return cudaErrorInitializationError;
+        return fail(cudaErrorInitializationError);
     initialised = true;
     if (kind == QUERY)
         return cudaSuccess;
-    /* CUDA forbids this, and a call that waited would wait for its own caller. */
-    if (in_host_function)
-        return cudaErrorNotPermitted;
-    if (sticky_error != cudaSuccess)
-        return sticky_error;
+    TRY(check_usable());
+    use_device(current_device());
     if (kind == FALLIBLE && calls_until_fault > 0) {
         calls_until_fault--;
         if (calls_until_fault == 0)
-            return fault_error;
+            return fail(fault_error);
     }
     return cudaSuccess;
 }
 
-void leave(const cudaError_t *status) {
+CUresult enter_driver(void) {
+    pthread_mutex_lock(&lock);
+    return initialised && !forked ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
+}
+
+void leave(const void *status) {
     pthread_mutex_unlock(&lock);
 }
 
@@ -88,7 +110,19 @@ cudaError_t standin_fault_pending(bool *pending) {
     return cudaSuccess;
 }
 
-/* CuPy calls this only to clear an error that it has already seen as a return value. */
+CUresult cuInit(unsigned flags) {
+    pthread_mutex_lock(&lock);
+    initialised = true;
+    pthread_mutex_unlock(&lock);
+    return forked ? CUDA_ERROR_NOT_INITIALIZED : CUDA_SUCCESS;
+}
+
+cudaError_t cudaPeekAtLastError(void) {
+    return last_error;
+}
+
 cudaError_t cudaGetLastError(void) {
-    return cudaSuccess;
+    cudaError_t error = last_error;
+    last_error = cudaSuccess;
+    return error;
 }

@@ -9,6 +9,8 @@ typedef struct {
     Allocation *allocation; /* NULL for pageable memory */
     char *bytes;
     size_t pitch;
+    const void *address; /* these two find the allocation again when a graph is launched */
+    uint64_t serial;
 } Rows;
 
 typedef struct {
@@ -26,16 +28,16 @@ static bool on_host(Rows rows) {
 
 static cudaError_t locate(Rows *rows, const void *address, size_t pitch, size_t width, size_t height) {
     if (address == NULL)
-        return cudaErrorInvalidValue;
+        return fail(cudaErrorInvalidValue);
     if (width > pitch)
-        return cudaErrorInvalidPitchValue;
+        return fail(cudaErrorInvalidPitchValue);
     Allocation *allocation = find_allocation(address);
-    *rows = (Rows){allocation, (char *)address, pitch};
+    *rows = (Rows){allocation, (char *)address, pitch, address, allocation != NULL ? allocation->serial : 0};
     if (allocation == NULL)
         return cudaSuccess;
     size_t offset = (const char *)address - allocation->address;
     if ((height - 1) * pitch + width > allocation->size - offset)
-        return cudaErrorInvalidValue;
+        return fail(cudaErrorInvalidValue);
     rows->bytes = allocation->bytes + offset;
     return cudaSuccess;
 }
@@ -43,9 +45,9 @@ static cudaError_t locate(Rows *rows, const void *address, size_t pitch, size_t 
 /* A pointer that contradicts the stated direction is undefined in CUDA, and an error here. */
 static cudaError_t check_side(Rows rows, bool said_to_be_device) {
     if (rows.allocation == NULL)
-        return said_to_be_device ? cudaErrorInvalidValue : cudaSuccess;
+        return said_to_be_device ? fail(cudaErrorInvalidValue) : cudaSuccess;
     if (rows.allocation->type == cudaMemoryTypeDevice && !said_to_be_device)
-        return cudaErrorInvalidValue;
+        return fail(cudaErrorInvalidValue);
     return cudaSuccess;
 }
 
@@ -103,21 +105,42 @@ static bool blocks_host(const Transfer *transfer, Form form) {
     return form == SYNCHRONOUS && from_pinned;
 }
 
+static bool was_freed(Rows rows) {
+    Allocation *now = find_allocation(rows.address);
+    return rows.serial != 0 && (now == NULL || now->serial != rows.serial);
+}
+
+/* A graph holds addresses and keeps nothing alive. Pageable memory too is read anew at each launch. */
+static cudaError_t replay_transfer(Stream *stream, const void *description) {
+    const Transfer *transfer = description;
+    if (was_freed(transfer->target) || was_freed(transfer->source)) {
+        counters.bad_frees++;
+        return fail(cudaErrorIllegalAddress);
+    }
+    submit_transfer(stream, *transfer);
+    return cudaSuccess;
+}
+
 static cudaError_t copy(void *target, size_t target_pitch, const void *source, size_t source_pitch,
                         size_t width, size_t height, enum cudaMemcpyKind kind, cudaStream_t handle,
                         Form form) {
     Stream *stream;
-    TRY(find_stream(handle, &stream));
+    TRY(use_stream(handle, &stream));
+    if (form == SYNCHRONOUS)
+        TRY(check_unsafe_call());
     if (width == 0 || height == 0)
         return cudaSuccess;
     bool from_pageable = find_allocation(source) == NULL;
-    if (form == SYNCHRONOUS && from_pageable)
+    /* The synchronous form promises this wait. The asynchronous one is allowed it. */
+    if (from_pageable && stream->capture == NULL)
         finish_stream(stream);
 
     Transfer transfer = {.width = width, .height = height};
     TRY(locate(&transfer.target, target, target_pitch, width, height));
     TRY(locate(&transfer.source, source, source_pitch, width, height));
     TRY(check_direction(&transfer, kind));
+    if (stream->capture != NULL)
+        return capture_work(stream, replay_transfer, &transfer, sizeof transfer);
     if (blocks_host(&transfer, form)) {
         finish(submit_transfer(stream, transfer));
         return cudaSuccess;
@@ -131,12 +154,14 @@ static cudaError_t copy(void *target, size_t target_pitch, const void *source, s
 
 static cudaError_t fill(void *target, int value, size_t size, cudaStream_t handle, Form form) {
     Stream *stream;
-    TRY(find_stream(handle, &stream));
+    TRY(use_stream(handle, &stream));
     if (size == 0)
         return cudaSuccess;
     Transfer transfer = {.width = size, .height = 1, .value = value};
     TRY(locate(&transfer.target, target, size, size, 1));
     TRY(check_side(transfer.target, true));
+    if (stream->capture != NULL)
+        return capture_work(stream, replay_transfer, &transfer, sizeof transfer);
     bool host_can_see = transfer.target.allocation->type != cudaMemoryTypeDevice;
     Mark done = submit_transfer(stream, transfer);
     if (form == SYNCHRONOUS && host_can_see)
@@ -172,10 +197,12 @@ cudaError_t cudaMemcpyPeer(void *target, int target_device, const void *source, 
     ENTER(FALLIBLE);
     TRY(check_device(target_device));
     TRY(check_device(source_device));
+    TRY(check_device_not_capturing(source_device));
+    TRY(check_device_not_capturing(target_device));
     finish_device(source_device);
     finish_device(target_device);
     TRY(copy(target, size, source, size, size, 1, cudaMemcpyDeviceToDevice, NULL, SYNCHRONOUS));
-    finish_device(current_device);
+    finish_device(current_device());
     return cudaSuccess;
 }
 

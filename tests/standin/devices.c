@@ -5,13 +5,17 @@
 
 #define COMPUTE_CAPABILITY_MAJOR 8
 #define WARP_SIZE 32
-
-__thread int current_device;
+#define MAX_THREADS_PER_MULTIPROCESSOR 2048
+#define SHARED_BYTES_PER_BLOCK (48 << 10)
 
 static bool peer_enabled[DEVICE_COUNT][DEVICE_COUNT];
 
+bool is_device(int device) {
+    return device >= 0 && device < DEVICE_COUNT;
+}
+
 cudaError_t check_device(int device) {
-    return device >= 0 && device < DEVICE_COUNT ? cudaSuccess : cudaErrorInvalidDevice;
+    return is_device(device) ? cudaSuccess : fail(cudaErrorInvalidDevice);
 }
 
 static int pci_bus(int device) {
@@ -24,6 +28,10 @@ static int attribute_value(enum cudaDeviceAttr attribute, int device) {
         return COMPUTE_CAPABILITY_MAJOR;
     case cudaDevAttrMaxThreadsPerBlock:
         return MAX_THREADS_PER_BLOCK;
+    case cudaDevAttrMaxThreadsPerMultiProcessor:
+        return MAX_THREADS_PER_MULTIPROCESSOR;
+    case cudaDevAttrMaxSharedMemoryPerBlock:
+        return SHARED_BYTES_PER_BLOCK;
     case cudaDevAttrWarpSize:
         return WARP_SIZE;
     case cudaDevAttrPciBusId:
@@ -43,31 +51,35 @@ cudaError_t cudaDriverGetVersion(int *version) {
     return cudaSuccess;
 }
 
+cudaError_t cudaRuntimeGetVersion(int *version) {
+    *version = CUDART_VERSION;
+    return cudaSuccess;
+}
+
 cudaError_t cudaGetDeviceCount(int *count) {
     ENTER(QUERY);
     *count = DEVICE_COUNT;
     return cudaSuccess;
 }
 
-cudaError_t cudaGetDevice(int *device) {
-    ENTER(QUERY);
-    *device = current_device;
-    return cudaSuccess;
+CUresult cuDeviceGetCount(int *count) {
+    ENTER_DRIVER();
+    *count = DEVICE_COUNT;
+    return CUDA_SUCCESS;
 }
 
-/* Since CUDA 12 this sets up the device's context, so a sticky error may surface here. */
-cudaError_t cudaSetDevice(int device) {
-    ENTER(PLAIN);
-    TRY(check_device(device));
-    current_device = device;
-    return cudaSuccess;
+CUresult cuDeviceGet(CUdevice *device, int index) {
+    ENTER_DRIVER();
+    *device = index;
+    return is_device(index) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
 }
 
 cudaError_t cudaDeviceSynchronize(void) {
     ENTER(FALLIBLE);
+    TRY(check_device_not_capturing(current_device()));
     counters.syncs++;
-    finish_device(current_device);
-    end_holds(current_device);
+    finish_device(current_device());
+    end_holds(current_device());
     return cudaSuccess;
 }
 
@@ -87,6 +99,10 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int devic
         .totalGlobalMem = capacity,
         .major = COMPUTE_CAPABILITY_MAJOR,
         .maxThreadsPerBlock = MAX_THREADS_PER_BLOCK,
+        .maxThreadsPerMultiProcessor = MAX_THREADS_PER_MULTIPROCESSOR,
+        .maxThreadsDim = {MAX_THREADS_PER_BLOCK, MAX_THREADS_PER_BLOCK, 64},
+        .maxGridSize = {INT32_MAX, UINT16_MAX, UINT16_MAX},
+        .sharedMemPerBlock = SHARED_BYTES_PER_BLOCK,
         .warpSize = WARP_SIZE,
         .pciBusID = pci_bus(device),
         .multiProcessorCount = 1,
@@ -114,10 +130,10 @@ cudaError_t cudaDeviceCanAccessPeer(int *possible, int device, int peer) {
 cudaError_t cudaDeviceEnablePeerAccess(int peer, unsigned flags) {
     ENTER(PLAIN);
     TRY(check_device(peer));
-    if (peer == current_device)
-        return cudaErrorInvalidDevice;
-    if (peer_enabled[current_device][peer])
-        return cudaErrorPeerAccessAlreadyEnabled;
-    peer_enabled[current_device][peer] = true;
+    if (peer == current_device())
+        return fail(cudaErrorInvalidDevice);
+    if (peer_enabled[current_device()][peer])
+        return fail(cudaErrorPeerAccessAlreadyEnabled);
+    peer_enabled[current_device()][peer] = true;
     return cudaSuccess;
 }

@@ -17,18 +17,9 @@ CUresult cuGetErrorString(CUresult error, const char **text) {
     return CUDA_SUCCESS;
 }
 
-/* A context handle is its device's number plus one, because null means no context. */
-CUresult cuCtxGetCurrent(CUcontext *context) {
-    *context = (CUcontext)(uintptr_t)(current_device + 1);
-    return CUDA_SUCCESS;
-}
-
-CUresult cuCtxGetDevice(CUdevice *device) {
-    *device = current_device;
-    return CUDA_SUCCESS;
-}
-
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
+    if (!has_context())
+        return CUDA_ERROR_INVALID_CONTEXT;
     *module = (CUmodule)&placeholder;
     return CUDA_SUCCESS;
 }
@@ -47,20 +38,36 @@ CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfuncti
     return CUDA_SUCCESS;
 }
 
-static cudaError_t launch(cudaStream_t handle) {
-    ENTER(PLAIN);
-    Stream *stream;
-    TRY(find_stream(handle, &stream));
-    /* Unlike a copy, a kernel can go only to a stream of the current device. */
-    if (stream->device != current_device)
-        return cudaErrorInvalidResourceHandle;
+static cudaError_t submit_kernel(Stream *stream, const void *nothing) {
     counters.launches++;
     submit(stream, NULL, NULL);
     return cudaSuccess;
 }
 
+cudaError_t launch_kernel(cudaStream_t handle) {
+    ENTER(PLAIN);
+    Stream *stream;
+    TRY(use_stream(handle, &stream));
+    /* Unlike a copy, a kernel can go only to a stream of the current device. */
+    if (stream->device != current_device())
+        return fail(cudaErrorInvalidResourceHandle);
+    return stream->capture ? capture_work(stream, submit_kernel, NULL, 0) : submit_kernel(stream, NULL);
+}
+
 CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                         unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
                         CUstream stream, void **arguments, void **extra) {
-    return (CUresult)launch(stream);
+    /* Unlike the runtime, the driver binds no context by itself, and keeps no last error. */
+    if (!has_context())
+        return CUDA_ERROR_INVALID_CONTEXT;
+    cudaError_t before = last_error;
+    cudaError_t status = launch_kernel(stream);
+    last_error = before;
+    return (CUresult)status;
+}
+
+/* NVIDIA's own libraries, such as NVRTC, ask any driver that they find for its private functions. */
+CUresult cuGetExportTable(const void **table, const CUuuid *id) {
+    *table = NULL;
+    return CUDA_ERROR_NOT_SUPPORTED;
 }

@@ -10,7 +10,17 @@
 #define FILL_WHOLE_UP_TO ((size_t)64 << 20)
 #define FILL_OF_LARGER ((size_t)64 << 10)
 
+/* The driver gives a large allocation whole pages. Small ones share pages, and here cost their size. */
+#define PAGE ((size_t)2 << 20)
+#define SHARES_A_PAGE_UP_TO ((size_t)1 << 20)
+
 static void *allocations; /* a balanced tree, ordered by address */
+static uint64_t last_serial;
+static size_t occupied[DEVICE_COUNT]; /* `counters.used`, plus the unused ends of pages */
+
+static size_t footprint(size_t size) {
+    return size <= SHARES_A_PAGE_UP_TO ? size : (size + PAGE - 1) / PAGE * PAGE;
+}
 
 /* Ranges that overlap compare equal, so a one-byte range finds the allocation around it. */
 static int compare_ranges(const void *left, const void *right) {
@@ -34,19 +44,30 @@ Allocation *find_allocation(const void *address) {
 static void remember(Allocation description) {
     Allocation *allocation = new_zeroed(sizeof *allocation);
     *allocation = description;
+    allocation->serial = ++last_serial;
     if (tsearch(allocation, &allocations, compare_ranges) == NULL)
         abort();
     if (allocation->type == cudaMemoryTypeHost) {
         counters.pinned_bytes += allocation->size;
     } else {
         counters.used[allocation->device] += allocation->size;
+        occupied[allocation->device] += footprint(allocation->size);
         counters.allocations++;
     }
 }
 
 /* A test may lower the capacity below what is already in use. */
 static size_t available(int device) {
-    return capacity > counters.used[device] ? capacity - counters.used[device] : 0;
+    return capacity > occupied[device] ? capacity - occupied[device] : 0;
+}
+
+/* At its full size a device has pages to spare, so that a test can share it out to the byte. */
+static bool fits(size_t size, int device) {
+    if (size > capacity)
+        return false;
+    if (capacity == FULL_CAPACITY)
+        return counters.used[device] + size <= capacity;
+    return footprint(size) <= available(device);
 }
 
 static char *map(size_t size, int protection) {
@@ -56,21 +77,22 @@ static char *map(size_t size, int protection) {
 
 static cudaError_t allocate(void **result, size_t size, enum cudaMemoryType type) {
     ENTER(FALLIBLE);
+    TRY(check_unsafe_call());
     *result = NULL;
     if (size == 0)
         return cudaSuccess;
-    if (type != cudaMemoryTypeHost && size > available(current_device))
-        return cudaErrorMemoryAllocation;
+    if (type != cudaMemoryTypeHost && !fits(size, current_device()))
+        return fail(cudaErrorMemoryAllocation);
     char *bytes = map(size, PROT_READ | PROT_WRITE);
     if (bytes == NULL)
-        return cudaErrorMemoryAllocation;
+        return fail(cudaErrorMemoryAllocation);
     char *address = type == cudaMemoryTypeDevice ? map(size, PROT_NONE) : bytes;
     if (address == NULL) {
         munmap(bytes, size);
-        return cudaErrorMemoryAllocation;
+        return fail(cudaErrorMemoryAllocation);
     }
     memset(bytes, PATTERN, size <= FILL_WHOLE_UP_TO ? size : FILL_OF_LARGER);
-    remember((Allocation){address, bytes, size, type, current_device});
+    remember((Allocation){address, bytes, size, type, current_device()});
     *result = address;
     return cudaSuccess;
 }
@@ -94,6 +116,7 @@ static void discard(Allocation *allocation) {
             finish_all_devices();
         }
         counters.used[allocation->device] -= allocation->size;
+        occupied[allocation->device] -= footprint(allocation->size);
         counters.frees++;
     }
     if (allocation->address != allocation->bytes)
@@ -105,13 +128,14 @@ static void discard(Allocation *allocation) {
 
 static cudaError_t deallocate(void *address, bool pinned) {
     ENTER(FALLIBLE);
+    TRY(check_unsafe_call());
     if (address == NULL)
         return cudaSuccess;
     Allocation *allocation = find_allocation(address);
     bool allocated = allocation != NULL && allocation->address == address && !allocation->registered;
     if (!allocated || pinned != (allocation->type == cudaMemoryTypeHost)) {
         counters.bad_frees++;
-        return cudaErrorInvalidValue;
+        return fail(cudaErrorInvalidValue);
     }
     discard(allocation);
     return cudaSuccess;
@@ -129,6 +153,10 @@ cudaError_t cudaHostAlloc(void **result, size_t size, unsigned flags) {
     return allocate(result, size, cudaMemoryTypeHost);
 }
 
+cudaError_t cudaMallocHost(void **result, size_t size) {
+    return allocate(result, size, cudaMemoryTypeHost);
+}
+
 cudaError_t cudaFree(void *address) {
     return deallocate(address, false);
 }
@@ -139,26 +167,28 @@ cudaError_t cudaFreeHost(void *address) {
 
 cudaError_t cudaHostRegister(void *address, size_t size, unsigned flags) {
     ENTER(FALLIBLE);
+    TRY(check_unsafe_call());
     if (address == NULL || size == 0)
-        return cudaErrorInvalidValue;
+        return fail(cudaErrorInvalidValue);
     if (find_overlap(address, size) != NULL)
-        return cudaErrorHostMemoryAlreadyRegistered;
-    remember((Allocation){address, address, size, cudaMemoryTypeHost, current_device, .registered = true});
+        return fail(cudaErrorHostMemoryAlreadyRegistered);
+    remember((Allocation){address, address, size, cudaMemoryTypeHost, current_device(), .registered = true});
     return cudaSuccess;
 }
 
 cudaError_t cudaHostUnregister(void *address) {
     ENTER(FALLIBLE);
+    TRY(check_unsafe_call());
     Allocation *allocation = find_allocation(address);
     if (allocation == NULL || allocation->address != address || !allocation->registered)
-        return cudaErrorHostMemoryNotRegistered;
+        return fail(cudaErrorHostMemoryNotRegistered);
     discard(allocation);
     return cudaSuccess;
 }
 
 cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
     ENTER(PLAIN);
-    *free_bytes = available(current_device);
+    *free_bytes = available(current_device());
     *total_bytes = capacity;
     return cudaSuccess;
 }

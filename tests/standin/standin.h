@@ -4,7 +4,8 @@
  * work to be early or late, a held stream makes it as late as allowed, so that a missing wait
  * shows as wrong bytes.
  *
- * One lock guards all state. Everything declared here, `enter` aside, expects it to be held. */
+ * One lock guards all state. Everything declared here expects it to be held, except the functions
+ * that take it and those that touch only the calling thread's state. */
 #ifndef STANDIN_H
 #define STANDIN_H
 
@@ -18,6 +19,7 @@
 
 #define DEVICE_COUNT 2
 #define MAX_THREADS_PER_BLOCK 1024
+#define MAX_CAPTURING_STREAMS 32
 
 /* control.c: the lock, the counters and the injected faults. */
 
@@ -37,19 +39,29 @@ typedef struct {
 /* Each kind of call can fail in all the ways that the kinds before it can. */
 typedef enum {
     CONTROL,  /* made by a test: never fails */
-    QUERY,    /* needs no working device: fails after a fork */
-    PLAIN,    /* fails after a sticky error, and inside a host function */
+    QUERY,    /* starts the driver, and makes no context: fails after a fork */
+    PLAIN,    /* makes the current device's context: fails after a sticky error, and in a host function */
     FALLIBLE, /* counts towards `fail_after` */
 } CallKind;
 
 extern Counters counters;
+#define FULL_CAPACITY ((size_t)8 << 30)
 extern size_t capacity;
 extern pthread_mutex_t lock;
 extern __thread bool in_host_function;
+extern __thread cudaError_t last_error;
 
 cudaError_t enter(CallKind kind);
-void leave(const cudaError_t *status);
+CUresult enter_driver(void);
+void leave(const void *status);
+cudaError_t check_usable(void);
 void *new_zeroed(size_t size);
+
+/* Returns `error`, having kept it for cudaGetLastError. Every failure of a runtime call starts here. */
+cudaError_t fail(cudaError_t error);
+
+/* For what CUDA leaves undefined, and so need not report. */
+_Noreturn void die(const char *reason);
 
 #define TRY(call)                     \
     do {                              \
@@ -63,10 +75,23 @@ void *new_zeroed(size_t size);
     __attribute__((cleanup(leave))) cudaError_t entered = enter(kind); \
     TRY(entered)
 
+/* The same for a driver call, which fails until the runtime or cuInit has started the driver. */
+#define ENTER_DRIVER()                                                 \
+    __attribute__((cleanup(leave))) CUresult entered = enter_driver(); \
+    if (entered != CUDA_SUCCESS)                                       \
+    return entered
+
+/* contexts.c */
+
+bool has_context(void);
+int current_device(void);
+
+/* Makes the device's context, and binds it to the thread. */
+void use_device(int device);
+
 /* devices.c */
 
-extern __thread int current_device;
-
+bool is_device(int device);
 cudaError_t check_device(int device);
 
 /* memory.c */
@@ -79,6 +104,7 @@ typedef struct {
     int device;
     bool registered; /* the caller's own pages, pinned by cudaHostRegister */
     size_t users;    /* queued copies and memsets that refer to it */
+    uint64_t serial; /* tells it from a later allocation at the same address; never 0 */
 } Allocation;
 
 /* The allocation that contains `address`, or NULL for pageable host memory. */
@@ -88,6 +114,7 @@ Allocation *find_allocation(const void *address);
 
 typedef struct CUstream_st Stream;
 typedef struct Work Work;
+typedef struct Capture Capture;
 
 /* The point in a stream at which its first `count` pieces of work are done. */
 typedef struct {
@@ -109,6 +136,8 @@ struct CUstream_st {
     Work *first;
     Work *last;
     Stream *next_active;
+    Capture *capture; /* NULL unless it is capturing */
+    int member;       /* its number within that capture */
 };
 
 Stream *legacy_stream(int device);
@@ -132,6 +161,49 @@ void end_holds(int device);
 
 /* streams.c */
 
-cudaError_t find_stream(cudaStream_t handle, Stream **stream);
+/* Aborts if the stream has been destroyed. */
+Stream *find_stream(cudaStream_t handle);
+
+/* The same for a call that gives the stream work or waits for it, which a capture may forbid. */
+cudaError_t use_stream(cudaStream_t handle, Stream **stream);
+
+/* kernels.c */
+
+/* Takes the lock. */
+cudaError_t launch_kernel(cudaStream_t handle);
+
+/* graphs.c */
+
+typedef struct CUgraph_st Graph;
+
+/* Submits one captured piece of work to the stream on which its graph is launched. */
+typedef cudaError_t (*Replay)(Stream *stream, const void *description);
+
+Graph *new_graph(void);
+void add_node(Graph *graph, Replay replay, const void *description, size_t size);
+void release_graph(Graph *graph);
+
+/* capture.c */
+
+/* A point in a capture: how many steps of each of its streams come before it. */
+typedef struct {
+    unsigned steps[MAX_CAPTURING_STREAMS];
+} Progress;
+
+/* What a capturing stream does in place of submitting work, or recording or waiting for an event.
+ * A wait brings a stream into the event's capture. */
+cudaError_t capture_work(Stream *stream, Replay replay, const void *description, size_t size);
+cudaError_t capture_record(Stream *stream, Progress *recorded);
+cudaError_t capture_wait(Stream *stream, Capture *capture, const Progress *recorded);
+
+/* Ends the capture that began on this stream, if any. */
+void abandon_capture(Stream *stream);
+
+/* Each invalidates the captures that make it fail. Only the first depends on capture modes. */
+cudaError_t check_unsafe_call(void);
+cudaError_t check_device_not_capturing(int device);
+cudaError_t check_not_capturing(Stream *stream);
+cudaError_t check_implicit_dependency(Stream *stream);
+cudaError_t invalidate(Capture *capture, cudaError_t error);
 
 #endif

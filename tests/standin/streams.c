@@ -7,36 +7,47 @@ typedef struct {
     void *argument;
 } Callback;
 
+typedef struct {
+    cudaHostFn_t function;
+    void *argument;
+} HostCall;
+
 /* On the heap, because queued work may outlive the thread. */
 static __thread Stream *per_thread_streams[DEVICE_COUNT];
 
 static Stream *new_stream(unsigned flags, int priority) {
     Stream *stream = new_zeroed(sizeof *stream);
-    *stream = (Stream){.device = current_device, .flags = flags, .priority = priority};
+    *stream = (Stream){.device = current_device(), .flags = flags, .priority = priority};
     return stream;
 }
 
 /* The default handles name a different stream on each device. */
 static Stream *resolve(cudaStream_t handle) {
     if (handle == NULL || handle == cudaStreamLegacy)
-        return legacy_stream(current_device);
+        return legacy_stream(current_device());
     if (handle != cudaStreamPerThread)
         return handle;
-    if (per_thread_streams[current_device] == NULL)
-        per_thread_streams[current_device] = new_stream(cudaStreamDefault, 0);
-    return per_thread_streams[current_device];
+    if (per_thread_streams[current_device()] == NULL)
+        per_thread_streams[current_device()] = new_stream(cudaStreamDefault, 0);
+    return per_thread_streams[current_device()];
 }
 
-cudaError_t find_stream(cudaStream_t handle, Stream **stream) {
-    *stream = resolve(handle);
-    return (*stream)->destroyed ? cudaErrorInvalidResourceHandle : cudaSuccess;
+/* A real driver may crash on a stale handle, or take it for a newer stream. */
+Stream *find_stream(cudaStream_t handle) {
+    Stream *stream = resolve(handle);
+    if (stream->destroyed)
+        die("the handle of a destroyed stream was used");
+    return stream;
+}
+
+cudaError_t use_stream(cudaStream_t handle, Stream **stream) {
+    *stream = find_stream(handle);
+    return check_implicit_dependency(*stream);
 }
 
 cudaError_t standin_hold(cudaStream_t handle) {
     ENTER(CONTROL);
-    Stream *stream;
-    TRY(find_stream(handle, &stream));
-    begin_hold(stream);
+    begin_hold(find_stream(handle));
     return cudaSuccess;
 }
 
@@ -44,6 +55,13 @@ cudaError_t standin_hold(cudaStream_t handle) {
 cudaError_t standin_release(cudaStream_t handle) {
     ENTER(CONTROL);
     end_hold(resolve(handle));
+    return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *greatest) {
+    ENTER(PLAIN);
+    *least = 0;
+    *greatest = -5;
     return cudaSuccess;
 }
 
@@ -65,11 +83,11 @@ cudaError_t cudaStreamCreate(cudaStream_t *handle) {
 /* Does not wait: queued work stays queued until something needs it. */
 cudaError_t cudaStreamDestroy(cudaStream_t handle) {
     ENTER(PLAIN);
-    Stream *stream;
-    TRY(find_stream(handle, &stream));
+    Stream *stream = find_stream(handle);
     bool is_default = stream != handle;
     if (is_default)
-        return cudaErrorInvalidResourceHandle;
+        return fail(cudaErrorInvalidResourceHandle);
+    abandon_capture(stream);
     stream->destroyed = true;
     counters.streams--;
     return cudaSuccess;
@@ -78,7 +96,9 @@ cudaError_t cudaStreamDestroy(cudaStream_t handle) {
 cudaError_t cudaStreamSynchronize(cudaStream_t handle) {
     ENTER(FALLIBLE);
     Stream *stream;
-    TRY(find_stream(handle, &stream));
+    TRY(use_stream(handle, &stream));
+    TRY(check_not_capturing(stream));
+    TRY(check_unsafe_call());
     counters.syncs++;
     finish_stream(stream);
     end_hold(stream);
@@ -88,14 +108,17 @@ cudaError_t cudaStreamSynchronize(cudaStream_t handle) {
 cudaError_t cudaStreamQuery(cudaStream_t handle) {
     ENTER(FALLIBLE);
     Stream *stream;
-    TRY(find_stream(handle, &stream));
+    TRY(use_stream(handle, &stream));
+    TRY(check_not_capturing(stream));
+    TRY(check_unsafe_call());
     return is_idle(stream) ? cudaSuccess : cudaErrorNotReady;
 }
 
+/* Some drivers refuse this call and the next for a capturing stream. */
 cudaError_t cudaStreamGetDevice(cudaStream_t handle, int *device) {
     ENTER(FALLIBLE);
-    Stream *stream;
-    TRY(find_stream(handle, &stream));
+    Stream *stream = find_stream(handle);
+    TRY(check_not_capturing(stream));
     *device = stream->device;
     return cudaSuccess;
 }
@@ -103,42 +126,38 @@ cudaError_t cudaStreamGetDevice(cudaStream_t handle, int *device) {
 /* The address is unique, since streams are never freed. */
 cudaError_t cudaStreamGetId(cudaStream_t handle, unsigned long long *id) {
     ENTER(FALLIBLE);
-    Stream *stream;
-    TRY(find_stream(handle, &stream));
+    Stream *stream = find_stream(handle);
+    TRY(check_not_capturing(stream));
     *id = (uintptr_t)stream;
     return cudaSuccess;
 }
 
 cudaError_t cudaStreamGetFlags(cudaStream_t handle, unsigned *flags) {
     ENTER(FALLIBLE);
-    Stream *stream;
-    TRY(find_stream(handle, &stream));
-    *flags = stream->flags;
+    *flags = find_stream(handle)->flags;
     return cudaSuccess;
 }
 
 cudaError_t cudaStreamGetPriority(cudaStream_t handle, int *priority) {
     ENTER(FALLIBLE);
-    Stream *stream;
-    TRY(find_stream(handle, &stream));
-    *priority = stream->priority;
+    *priority = find_stream(handle)->priority;
     return cudaSuccess;
 }
 
-cudaError_t cudaStreamIsCapturing(cudaStream_t handle, enum cudaStreamCaptureStatus *status) {
-    ENTER(FALLIBLE);
-    Stream *stream;
-    TRY(find_stream(handle, &stream));
-    *status = cudaStreamCaptureStatusNone;
+static cudaError_t submit_call(Stream *stream, const void *description) {
+    const HostCall *call = description;
+    submit_host_function(stream, call->function, call->argument);
     return cudaSuccess;
 }
 
 cudaError_t cudaLaunchHostFunc(cudaStream_t handle, cudaHostFn_t function, void *argument) {
     ENTER(FALLIBLE);
     Stream *stream;
-    TRY(find_stream(handle, &stream));
-    submit_host_function(stream, function, argument);
-    return cudaSuccess;
+    TRY(use_stream(handle, &stream));
+    HostCall call = {function, argument};
+    if (stream->capture != NULL)
+        return capture_work(stream, submit_call, &call, sizeof call);
+    return submit_call(stream, &call);
 }
 
 static void run_callback(void *argument) {
@@ -151,7 +170,8 @@ cudaError_t cudaStreamAddCallback(cudaStream_t handle, cudaStreamCallback_t func
                                   unsigned flags) {
     ENTER(FALLIBLE);
     Stream *stream;
-    TRY(find_stream(handle, &stream));
+    TRY(use_stream(handle, &stream));
+    TRY(check_not_capturing(stream));
     Callback *callback = new_zeroed(sizeof *callback);
     *callback = (Callback){function, handle, argument};
     submit_host_function(stream, run_callback, callback);

@@ -1,78 +1,26 @@
 """The stand-in follows CUDA's rules, as seen through the real CuPy."""
 
-import gc
-import os
+import ctypes
 import signal
-import subprocess
-import sys
-import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
+import cupy
 import numpy as np
 import pytest
+from cupy.cuda import Device, Stream, runtime
+from cupy.cuda.runtime import CUDARuntimeError
 
 from tests import standin
+from tests.standin.probes import SIZE, allocate, held, in_a_new_thread, peek, pinned, run_python
+from tests.support import MiB
 
-if not standin.loaded():
-    pytest.skip("the CUDA stand-in is not in use", allow_module_level=True)
-
-cupy = pytest.importorskip("cupy")
-runtime = cupy.cuda.runtime
-CUDARuntimeError = runtime.CUDARuntimeError
-Device = cupy.cuda.Device
-Stream = cupy.cuda.Stream
-
-SIZE = 64
-ILLEGAL_ADDRESS = 700
+INVALID_DEVICE, ILLEGAL_ADDRESS = 101, 700
 
 
-@pytest.fixture(autouse=True)
-def quiet_devices():
-    # Collecting another test's garbage would free memory, which runs held work.
-    gc.collect()
-    capacity = runtime.memGetInfo()[1]
-    yield
-    standin.set_sticky(0)
-    standin.fail_after(0)
-    standin.set_capacity(capacity)
-    for device in (0, 1):
-        Device(device).synchronize()
-
-
-def allocate(value=0, size=SIZE):
-    memory = cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0)
-    memory.memset(value, size)
-    return memory
-
-
-def pinned(value):
-    host = np.frombuffer(cupy.cuda.alloc_pinned_memory(SIZE), np.uint8, SIZE)
-    host[:] = value
-    return host
-
-
-def peek(memory):
-    """The value that fills `memory` now, read without waiting for any stream."""
-    host = np.empty(SIZE, np.uint8)
-    memory.copy_to_host_async(host.ctypes.data, SIZE, Stream(non_blocking=True))
-    (value,) = set(host)
-    return value
-
-
-def held(stream=None):
-    stream = stream or Stream(non_blocking=True)
-    standin.hold(stream.ptr)
-    return stream
-
-
-def run_python(code):
-    environment = {**os.environ, "PYTHONPATH": str(Path(standin.__file__).with_name("site"))}
-    command = [sys.executable, "-c", textwrap.dedent(code)]
-    return subprocess.run(
-        command, env=environment, cwd="/", capture_output=True, text=True, timeout=60, check=False
-    )
+def occupied(device):
+    free, total = Device(device).mem_info
+    return total - free
 
 
 @pytest.mark.parametrize("device", [0, 1])
@@ -99,8 +47,10 @@ def test_devices_describe_themselves():
 
 def test_each_device_has_its_own_cap():
     before = standin.counters()
-    standin.set_capacity(max(before.used) + 4096)
-    everything = cupy.cuda.Memory(Device(0).mem_info[0])
+    standin.set_capacity(max(occupied(0), occupied(1)) + 4 * MiB)
+    pages, rest = divmod(Device(0).mem_info[0], 2 * MiB)
+    sizes = [size for size in (pages * 2 * MiB, rest // 2, rest - rest // 2) if size]
+    everything = list(map(cupy.cuda.Memory, sizes))
     with pytest.raises(CUDARuntimeError, match="cudaErrorMemoryAllocation"):
         cupy.cuda.Memory(1)
     with Device(1):
@@ -108,7 +58,20 @@ def test_each_device_has_its_own_cap():
     del everything
     after = standin.counters()
     assert after.used == before.used
-    assert (after.allocations, after.frees) == (before.allocations + 2, before.frees + 2)
+    assert after.allocations - before.allocations == after.frees - before.frees == len(sizes) + 1
+
+
+@pytest.mark.parametrize(("size", "taken"), [(MiB, MiB), (MiB + 1, 2 * MiB), (4 * MiB, 4 * MiB)])
+def test_a_large_allocation_takes_whole_pages(size, taken):
+    before, used = occupied(0), standin.counters().used[0]
+    standin.set_capacity(before + taken - 1)
+    with pytest.raises(CUDARuntimeError, match="cudaErrorMemoryAllocation"):
+        cupy.cuda.Memory(size)
+    standin.set_capacity(before + taken + 1)
+    memory = cupy.cuda.Memory(size)
+    assert (runtime.memGetInfo()[0], standin.counters().used[0]) == (1, used + size)
+    del memory
+    assert occupied(0) == before
 
 
 def test_a_copy_past_the_end_fails():
@@ -208,8 +171,7 @@ def test_the_legacy_stream_orders_itself_with_blocking_streams(make_other, expec
 def test_the_per_thread_stream_differs_by_thread_and_by_device():
     memory = allocate()
     memory.memset_async(1, SIZE, held(Stream.ptds))
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(Stream.ptds.synchronize).result()
+    in_a_new_thread(Stream.ptds.synchronize)
     with Device(1):
         Stream.ptds.synchronize()
     assert peek(memory) == 0
@@ -226,6 +188,15 @@ def test_only_a_pinned_source_is_read_late(is_pinned, expected):
     assert peek(memory) == 0
     stream.synchronize()
     assert peek(memory) == expected
+
+
+@pytest.mark.parametrize(("is_pinned", "expected"), [(False, 7), (True, 0)])
+def test_a_copy_from_pageable_memory_waits_for_earlier_work(is_pinned, expected):
+    host = pinned(1) if is_pinned else np.ones(SIZE, np.uint8)
+    earlier, target, stream = allocate(), allocate(), held()
+    earlier.memset_async(7, SIZE, stream)
+    target.copy_from_host_async(host.ctypes.data, SIZE, stream)
+    assert peek(earlier) == expected
 
 
 @pytest.mark.parametrize(("is_pinned", "expected"), [(False, 7), (True, 1)])
@@ -248,13 +219,21 @@ def test_work_outlives_its_destroyed_stream_and_event():
     memory, writer, reader = allocate(), held(), Stream(non_blocking=True)
     memory.memset_async(1, SIZE, writer)
     reader.wait_event(writer.record())
-    handle = writer.ptr
     del writer
-    with pytest.raises(CUDARuntimeError, match="cudaErrorInvalidResourceHandle"):
-        runtime.streamSynchronize(handle)
     assert peek(memory) == 0
     reader.synchronize()
     assert peek(memory) == 1
+
+
+@pytest.mark.parametrize("use", ["streamSynchronize(handle)", "eventRecord(runtime.eventCreate(), handle)"])
+def test_using_a_destroyed_stream_is_fatal(use):
+    result = run_python(f"""
+        from cupy.cuda import runtime
+        handle = runtime.streamCreate()
+        runtime.streamDestroy(handle)
+        runtime.{use}
+    """)
+    assert result.returncode == -signal.SIGABRT and "destroyed stream" in result.stderr
 
 
 def test_host_functions_run_in_order_and_let_other_threads_in():
@@ -307,6 +286,18 @@ def test_a_sticky_error_lasts_until_it_is_cleared():
     assert peek(allocate(3)) == 3
 
 
+def test_the_last_error_belongs_to_its_thread_and_is_reported_once():
+    cuda = ctypes.CDLL("libcuda.so.1")  # CuPy would clear the error at once.
+    assert cuda.cudaSetDevice(2) == INVALID_DEVICE
+    assert cuda.cudaSetDevice(0) == 0
+    assert in_a_new_thread(cuda.cudaPeekAtLastError) == 0
+    assert cuda.cudaPeekAtLastError() == cuda.cudaGetLastError() == INVALID_DEVICE
+    memory, stream = allocate(), held()
+    memory.memset_async(1, SIZE, stream)
+    assert not stream.done
+    assert cuda.cudaGetLastError() == 0
+
+
 def test_a_subprocess_loads_it_with_cupy_and_loses_it_in_a_fork():
     result = run_python("""
         import importlib.util, os, sys
@@ -328,10 +319,9 @@ def test_a_subprocess_loads_it_with_cupy_and_loses_it_in_a_fork():
 
 def test_misused_addresses_are_counted_or_fault():
     result = run_python("""
-        import contextlib, ctypes, resource
+        import contextlib, ctypes
         from cupy.cuda import Device, Stream, runtime
         from tests import standin
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         source = runtime.malloc(8)
         with Device(1):
             target, stream = runtime.malloc(8), Stream()
