@@ -1,32 +1,58 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PXD := $(shell find devmem -name '*.pxd')
-INTERPRETED := PYTHONPATH=$(CURDIR)/build/interpreted $(BIN)/python -P -m pytest --import-mode=append --core=interpreted
+NATIVE := $(shell find devmem -name '*.pyx' -o -name '*.px[di]' -o -name '*.h')
 
-.PHONY: demo test test-compiled test-interpreted test-install test-gpu soak lint bench clean build/interpreted
+.PHONY: demo test test-install test-versions test-libraries test-gpu soak soak-asan wheel lint bench clean
 
 demo: $(VENV)/.built
 	$(BIN)/python examples/quickstart.py
 
-test: test-compiled test-interpreted
-
-test-compiled: $(VENV)/.built $(VENV)/.tools
-	$(BIN)/python -m pytest --core=compiled $(ARGS)
-
-test-interpreted: $(VENV)/.tools build/interpreted
-	$(INTERPRETED) $(ARGS)
+test: $(VENV)/.built $(VENV)/.tools
+	$(BIN)/python -m pytest $(ARGS)
 
 test-install: $(VENV)/.tools
 	$(BIN)/python -m pytest tests/install/check_installs.py
 
-# For a machine that already has CuPy, a GPU, pytest, attrs and devmem's own requirements. It installs nothing.
-test-gpu:
-	$(PYTHON) -m pytest --backend=cuda --require-gpu -k "not dask" tests/contract tests/backends/cuda \
-		tests/stress/test_chaos.py tests/workloads/test_batches.py tests/test_examples.py
+# Makes an environment under build/versions for each set of versions, about 8 GB in all. ARGS can name some.
+test-versions: $(VENV)/.built
+	$(BIN)/python -m tests.versions $(ARGS)
 
-soak: ARGS = --soak tests/stress tests/workloads
-soak: test
+# reikna, silx and pyFAI must give the same bytes under each flag of `devmem run`.
+test-libraries: $(VENV)/.tools
+	$(BIN)/python -m pip install -q --group libraries
+	$(BIN)/python -m pytest tests/libraries $(ARGS)
+
+# For a machine that already has a GPU, CuPy, Cython, setuptools, pytest and devmem's requirements.
+# STANDIN=1 rehearses it without a GPU, which needs NVIDIA's headers: see tests/standin/building.py.
+test-gpu:
+	$(PYTHON) -m tests.gpu $(if $(STANDIN),--standin)
+
+soak: soak-asan
+	$(BIN)/python -m pytest --guard-bytes -k 'not recorded' tests/contract tests/stress/test_chaos.py \
+		tests/test_examples.py $(ARGS)
+	$(BIN)/python -m pytest --soak tests/core tests/stress tests/workloads $(ARGS)
+
+# A copy of the package, compiled with AddressSanitizer. Python's own allocator would hide its objects.
+# It also hides where PyOpenCL's loader looks for PoCL's wheel, hence LD_LIBRARY_PATH.
+# The tests left out measure resident memory, preload a library, or need NVRTC to find its own.
+soak-asan: $(VENV)/.built $(VENV)/.tools
+	rm -rf build/asan
+	CXXFLAGS='-fsanitize=address -fno-omit-frame-pointer -O1 -DCYTHON_USE_FREELISTS=0' LDFLAGS=-fsanitize=address \
+		$(BIN)/python setup.py -q build --debug --build-base build/asan --build-lib build/asan/lib
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		LD_LIBRARY_PATH="$$(echo $(abspath $(VENV))/lib/*/site-packages/pyopencl/.libs)" \
+		ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc PYTHONPATH=$(CURDIR)/build/asan/lib \
+		$(BIN)/python -P -m pytest --import-mode=append --capture=sys --sanitized \
+		-k 'not flat and not recorded and not any_driver_call and not launch_no_kernel' \
+		tests/core tests/contract tests/backends tests/sanitizer tests/stress $(ARGS)
+
+# The wheel is for this Python version, and for Linux systems with a C library as new as its tag says.
+wheel: $(VENV)/.made
+	$(BIN)/python -m pip install -q --group wheel
+	rm -rf build/wheel
+	$(BIN)/python -m build -o build/wheel
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair -w dist build/wheel/*.whl
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
@@ -36,17 +62,13 @@ lint: $(VENV)/.tools
 bench: $(VENV)/.built $(VENV)/.tools
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# The package as it is installed where there is no C compiler.
-build/interpreted:
-	rm -rf $@ && mkdir -p $@ && cp -R devmem $@ && find $@ -name '*.so' -delete
-
 $(VENV)/.made:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -q 'pip>=25.1'
 	touch $@
 
 # An editable install compiles in place, so it is done again when a compiled source changes.
-$(VENV)/.built: $(VENV)/.made pyproject.toml setup.py $(PXD) $(PXD:.pxd=.py)
+$(VENV)/.built: $(VENV)/.made pyproject.toml setup.py $(NATIVE)
 	$(BIN)/python -m pip install -q -e '.[pocl]'
 	$(BIN)/python tools/ensure_opencl.py
 	touch $@

@@ -1,4 +1,4 @@
-"""Compiles the modules that have a .pxd file beside them. With no compiler, they run as Python."""
+"""Compiles the .pyx modules."""
 
 import os
 import sys
@@ -7,49 +7,63 @@ from pathlib import Path
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
-from setuptools.errors import BaseError, CCompilerError
+from setuptools.errors import CCompilerError, PlatformError
 
 DIRECTIVES = {
     "language_level": 3,
-    "annotation_typing": False,  # Annotations are for mypy. The C types are in the .pxd files.
     "auto_pickle": False,
-    "binding": False,
+    "binding": True,
     "boundscheck": False,
-    "embedsignature": True,
-    "embedsignature.format": "clinic",
+    "unraisable_tracebacks": False,  # Python's own hook prints them.
+    "wraparound": False,
 }
-DECLARATIONS = sorted(Path("devmem").rglob("*.pxd"))
+HEADERS = Path("devmem/_native")
+NO_COMPILER = """\
+devmem's core is compiled, and this machine has no working C++17 compiler with Python's headers ({error}).
+Install them, or install a wheel that `make wheel` built on another machine:
+  Debian, Ubuntu:  apt install g++ python3-dev
+  Fedora, RHEL:    dnf install gcc-c++ python3-devel
+  macOS:           xcode-select --install
+  Windows:         Visual Studio's Build Tools, with "Desktop development with C++"
+"""
 
 
-class BuildAllOrNothing(build_ext):
-    """The compiled modules call each other in C, so a mix of compiled and plain ones cannot work."""
+class BuildCore(build_ext):
+    def finalize_options(self):
+        super().finalize_options()
+        self.parallel = self.parallel or os.cpu_count()
 
-    def run(self):
-        in_c = cythonize(self.extensions, build_dir="build/c", compiler_directives=DIRECTIVES, quiet=True)
-        for module, translated in zip(self.extensions, in_c, strict=True):
-            module.sources = translated.sources
-        self.parallel = os.cpu_count()
-        inplace = self.inplace
+    def build_extensions(self):
+        flags = ["/std:c++17"] if self.compiler.compiler_type == "msvc" else ["-std=c++17"]
+        if sys.platform == "linux":
+            flags += ["-fno-plt", "-fvisibility-inlines-hidden"]  # An allocation is many short calls.
+            flags += [] if self.debug else ["-g0"]
+        self.check_compiler(flags)
+        in_cpp = cythonize(self.extensions, build_dir="build/cpp", compiler_directives=DIRECTIVES, quiet=True)
+        for module, translated in zip(self.extensions, in_cpp, strict=True):
+            module.sources, module.extra_compile_args = translated.sources, flags
+        super().build_extensions()
+
+    def check_compiler(self, flags):
+        probe = Path(self.build_temp, "probe.cpp")
+        probe.parent.mkdir(parents=True, exist_ok=True)
+        probe.write_text("#include <Python.h>\n#include <optional>\nstd::optional<int> probe;\n")
         try:
-            super().run()
-        except (BaseError, CCompilerError) as error:
-            self.warn(f"devmem will run interpreted, as its C modules could not be built: {error}")
-            for self.inplace in (False, inplace):
-                for module in self.extensions:
-                    Path(self.get_ext_fullpath(module.name)).unlink(missing_ok=True)
-            self.extensions = []
-
-    def build_extension(self, module):
-        if sys.platform == "linux":  # The path is many short calls into libpython.
-            module.extra_compile_args = ["-fno-plt", "-g0"]
-        super().build_extension(module)
+            self.compiler.compile([str(probe)], output_dir=self.build_temp, extra_postargs=flags)
+        except (CCompilerError, PlatformError, OSError) as error:
+            raise PlatformError(NO_COMPILER.format(error=error)) from None
 
 
 setup(
     ext_modules=[
-        Extension(".".join(pxd.with_suffix("").parts), [pxd.with_suffix(".py").as_posix()])
-        for pxd in DECLARATIONS
-        if pxd.stem != "capi"
+        Extension(
+            ".".join(source.with_suffix("").parts),
+            [source.as_posix()],
+            language="c++",
+            include_dirs=[HEADERS.as_posix()],
+            depends=[header.as_posix() for header in sorted(HEADERS.glob("*.h"))],
+        )
+        for source in sorted(Path("devmem").rglob("*.pyx"))
     ],
-    cmdclass={"build_ext": BuildAllOrNothing},
+    cmdclass={"build_ext": BuildCore},
 )

@@ -1,64 +1,28 @@
-# cython: binding=True
-"""`alloc`, `zeros` and `to_device` on the current pool."""
+"""The functions that act on the current pool or on every device."""
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from ._core import capi
-from ._core.buffer import Buffer, make_copy, make_zeros
-from ._core.gate import gate
-from ._core.source import entered
-from ._registry import current_arena, shortcut
+from ._backends import pytorch
+from ._core import loader
+from ._core.buffer import make_copy, make_zeros
+from ._core.errors import NoDeviceError
+from ._core.ledger import ledger
+from ._core.pool import registry
+from ._core.pool_policy import caching_pools, trim_pools
 
 if TYPE_CHECKING:
-    from numpy.typing import ArrayLike, DTypeLike, NDArray
+    from numpy.typing import DTypeLike, NDArray
 
-    from ._core.arena import Arena
-    from ._core.buffer import T
+    from ._core.backend import DeviceInfo
+    from ._core.buffer import Buffer, T
+    from ._core.context import Context
+    from ._core.host_buffer import HostBuffer
     from ._core.sizes import Shape
-
-
-def _blank() -> Buffer[Any]:
-    return capi.instance_of(Buffer)
-
-
-def _arena(queue: Any) -> Arena:
-    """`current_arena`, without a search where the last answer still holds."""
-    stack = capi.value_of(entered)
-    arena: Arena | None
-    if stack:
-        arena = stack[-1].arena
-    else:
-        arena = shortcut.arena if queue is None else shortcut.by_queue.get(capi.address(queue))
-    if arena is None or gate.forked or not arena.is_current():
-        return current_arena(queue)
-    return arena if queue is None or arena.checked_lane(queue) is not None else current_arena(queue)
-
-
-@overload
-def alloc(shape: Shape, *, queue: Any = ..., label: str | None = ...) -> Buffer[np.uint8]: ...
-@overload
-def alloc(
-    shape: Shape, dtype: type[T] | np.dtype[T], *, queue: Any = ..., label: str | None = ...
-) -> Buffer[T]: ...
-@overload
-def alloc(shape: Shape, dtype: DTypeLike, *, queue: Any = ..., label: str | None = ...) -> Buffer[Any]: ...
-def alloc(
-    shape: Shape, dtype: DTypeLike = np.uint8, *, queue: Any = None, label: str | None = None
-) -> Buffer[Any]:
-    """An uninitialised buffer from the current pool; ``alloc(n)`` is n bytes.
-
-    You own it, or the enclosing scope does. `queue` is the OpenCL queue or CUDA stream to use it on; one
-    from another native context is adopted. `label` names it in reports. Raises `InvalidSizeError`,
-    `OutOfMemoryError`, `NoDeviceError`, and `TypeError` for a float size or an object dtype.
-    """
-    arena = _arena(queue)
-    buffer = _blank()
-    buffer._start(arena, shape, dtype, queue, label)
-    return buffer
 
 
 @overload
@@ -69,7 +33,7 @@ def zeros(
 def zeros(shape: Shape, dtype: DTypeLike, *, queue: Any = ..., label: str | None = ...) -> Buffer[Any]: ...
 def zeros(shape: Shape, dtype: DTypeLike, *, queue: Any = None, label: str | None = None) -> Buffer[Any]:
     """A zero-filled buffer. It is owned, and it raises, as with `alloc`."""
-    return make_zeros(_arena(queue), shape, dtype, queue, label)
+    return make_zeros(registry.routes.pool_for(queue), shape, dtype, queue, label)
 
 
 @overload
@@ -78,17 +42,63 @@ def to_device(
 ) -> Buffer[T]: ...
 @overload
 def to_device(
-    host: ArrayLike, dtype: type[T] | np.dtype[T], *, queue: Any = ..., label: str | None = ...
+    host: object, dtype: type[T] | np.dtype[T], *, queue: Any = ..., label: str | None = ...
 ) -> Buffer[T]: ...
 @overload
 def to_device(
-    host: ArrayLike, dtype: DTypeLike | None = ..., *, queue: Any = ..., label: str | None = ...
+    host: object, dtype: DTypeLike | None = ..., *, queue: Any = ..., label: str | None = ...
 ) -> Buffer[Any]: ...
 def to_device(
-    host: ArrayLike, dtype: DTypeLike | None = None, *, queue: Any = None, label: str | None = None
+    host: object, dtype: DTypeLike | None = None, *, queue: Any = None, label: str | None = None
 ) -> Buffer[Any]:
     """A copy of any array-like, in C order and native byte order, converted to `dtype` if one is given.
 
+    It also takes a CuPy or PyOpenCL array or a DLPack producer, which it copies on the device where it can.
     It is owned, and it raises, as with `alloc`.
     """
-    return make_copy(_arena(queue), host, dtype, queue, label)
+    return make_copy(registry.routes.pool_for(queue), host, dtype, queue, label)
+
+
+@overload
+def pinned(shape: Shape, *, label: str | None = ...) -> HostBuffer[np.uint8]: ...
+@overload
+def pinned(shape: Shape, dtype: type[T] | np.dtype[T], *, label: str | None = ...) -> HostBuffer[T]: ...
+@overload
+def pinned(shape: Shape, dtype: DTypeLike, *, label: str | None = ...) -> HostBuffer[Any]: ...
+def pinned(shape: Shape, dtype: DTypeLike = np.uint8, *, label: str | None = None) -> HostBuffer[Any]:
+    """Uninitialised page-locked host memory for the current context, for `set_async` and `get_async`.
+
+    It is pooled. It is owned, and it raises, as with `alloc`.
+    """
+    return registry.context().pinned(shape, dtype, label=label)
+
+
+def context(device: Any = None) -> Context:
+    """The `Context` for a device, made on first use and owned by devmem until `release_all()`.
+
+    `device` is ``"cuda"``, ``"cuda:1"``, ``"opencl"``, ``"opencl:1"``, a ``cupy.cuda.Device``, or your own
+    ``cl.Context`` or ``cl.CommandQueue``, which is adopted. With none it is the current context, else
+    ``DEVMEM_DEVICE``, else CUDA if it has a device, else OpenCL. Raises `NoDeviceError` if none matches.
+    """
+    return registry.context(device)
+
+
+def devices() -> list[DeviceInfo]:
+    """The devices of every back end that works, CUDA first. It opens no context."""
+    found = []
+    for name in loader.LIBRARIES:
+        with suppress(NoDeviceError):
+            found += loader.list_devices(name)
+    return found
+
+
+def trim() -> int:
+    """Empty every pool's cache and CuPy's and PyTorch's own, and return the device bytes given back.
+
+    Open buffers are left alone. CuPy's FFT plans, which it caches by thread, go for the calling thread.
+    """
+    ledger.check_fork()
+    # First, because FFT plans may hold memory from one of our pools.
+    from_libraries = sum(loader.load(name).trim_caches() for name in loader.imported())
+    from_libraries += pytorch.empty_cache()
+    return from_libraries + trim_pools(caching_pools())

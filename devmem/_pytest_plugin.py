@@ -1,25 +1,26 @@
-"""``--devmem-leaks`` and the ``devmem_limit`` marker. Without them it does nothing."""
+"""``--devmem-leaks``, ``--devmem-sanitize`` and the markers. Without them it does nothing."""
 
 from __future__ import annotations
 
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 import pytest
 
+import devmem
+
 from ._core.errors import LeakError
-from ._core.ledger import Gauge
-from ._core.sizes import format_bytes, parse_size
-from ._diagnostics.guards import no_leaks
-from ._install import install
+from ._core.units import format_bytes
 
 if TYPE_CHECKING:
     from collections.abc import Generator, Iterator
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("devmem").addoption(
-        "--devmem-leaks", action="store_true", help="fail each test that leaks device memory"
+    group = parser.getgroup("devmem")
+    group.addoption("--devmem-leaks", action="store_true", help="fail each test that leaks device memory")
+    group.addoption(
+        "--devmem-sanitize", action="store_true", help="fail each test whose kernels write outside a buffer"
     )
 
 
@@ -27,41 +28,84 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers", "devmem_limit(size): fail if the test's device memory peaks above size"
     )
+    config.addinivalue_line("markers", "devmem_allow_leaks: exempt the test from --devmem-leaks")
+    if config.getoption("--devmem-sanitize"):  # For the whole run, to cover what fixtures and imports make.
+        undo = ExitStack()
+        config.add_cleanup(undo.close)
+        undo.enter_context(devmem.install())
+        undo.enter_context(devmem.sanitize())
+
+
+@contextmanager
+def _checked_for_bad_writes(item: pytest.Item) -> Iterator[None]:
+    with devmem.sanitize() if item.config.getoption("--devmem-sanitize") else nullcontext():
+        yield
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item: pytest.Item) -> Generator[None, object, object]:
+    with _checked_for_bad_writes(item):
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, object, object]:
+    with _checked_for_bad_writes(item):
+        return (yield)
 
 
 @contextmanager
 def _capped(marker: pytest.Mark) -> Iterator[None]:
+    # Imported here, so that a pytest run that uses none of this does not load NumPy.
+    from ._core.ledger import ledger
+    from ._core.sizes import parse_size
+    from ._native.counters import Gauge
+
     sizes = [*marker.args, *marker.kwargs.values()]
     if len(sizes) != 1:
         pytest.fail('devmem_limit takes one size, as in devmem_limit("64MiB").', pytrace=False)
-    limit, gauge = parse_size(sizes[0], "devmem_limit"), Gauge()
-    try:
-        before = gauge.read()
-        yield
-        peak = gauge.read() - before
-    finally:
-        gauge.close()
+    limit, gauge = parse_size(sizes[0], "devmem_limit"), Gauge(ledger)
+    before = gauge.read()
+    yield
+    peak = gauge.read() - before
     if peak > limit:
         text = f"device memory peaked at {format_bytes(peak)}, past devmem_limit of {format_bytes(limit)}."
         pytest.fail(text, pytrace=False)
 
 
+def _clear_plan_caches() -> None:
+    """CuPy keeps the work areas of recent FFT plans on purpose, so they are no leak of the test's."""
+    from ._core import loader
+
+    for name in loader.imported():
+        loader.load(name).clear_plan_caches()
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
+    with _checked_for_bad_writes(item):
+        return (yield from _checked_for_leaks(item))
+
+
+def _checked_for_leaks(item: pytest.Item) -> Generator[None, object, object]:
     marker = item.get_closest_marker("devmem_limit")
-    checks_leaks = item.config.getoption("--devmem-leaks")
+    checks_leaks = item.config.getoption("--devmem-leaks") and not item.get_closest_marker(
+        "devmem_allow_leaks"
+    )
     if marker is None and not checks_leaks:
         return (yield)
     passed = False
     try:
         with ExitStack() as stack:
-            stack.enter_context(install())
+            stack.enter_context(devmem.install())
             if checks_leaks:
-                stack.enter_context(no_leaks())
+                stack.enter_context(devmem.no_leaks())
             if marker is not None:
                 stack.enter_context(_capped(marker))
             result = yield
             passed = True
+            if checks_leaks:
+                _clear_plan_caches()
     except LeakError as error:
         if not passed:
             raise

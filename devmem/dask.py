@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import devmem
 
+from ._core.pool import registry
 from ._core.sizes import MAX_BYTES, parse_size
 from ._diagnostics.snapshot import merge
-from ._registry import _open_contexts
 
 try:
     from distributed import WorkerPlugin
@@ -66,7 +66,7 @@ class Plugin(WorkerPlugin):
             if self._limit is not None:
                 _undo.callback(_restore_limit, os.environ.get("DEVMEM_LIMIT"))
                 os.environ["DEVMEM_LIMIT"] = self._limit
-                for context in _open_contexts():
+                for context in registry.open_contexts():
                     context.pool.limit = self._limit
 
     def teardown(self, worker: Worker) -> None:

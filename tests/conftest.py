@@ -4,38 +4,46 @@ import ctypes
 import gc
 import os
 import warnings
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 import devmem
-from devmem._core.gate import COMPILED
+from devmem._native import block_pool
 from tests import standin
 from tests.rigs import RIGS
 from tests.support import ROOT
 
-CORE = "compiled" if COMPILED else "interpreted"
 _M_MMAP_THRESHOLD = -3
+
+# They need large packages or a real GPU, and run only when they are named on the command line.
+collect_ignore = ["backends/pytorch", "gpu", "libraries"]
 
 
 def pytest_addoption(parser):
     parser.addoption("--backend", action="append", choices=list(RIGS), help="test only this back end")
     parser.addoption("--require-gpu", action="store_true", help="fail where CUDA would be the stand-in")
-    parser.addoption("--core", choices=["compiled", "interpreted"], help="fail if devmem's core is the other")
+    parser.addoption("--sanitized", action="store_true", help="fail unless devmem has AddressSanitizer")
+    parser.addoption("--guard-bytes", action="store_true", help="run with devmem's sanitizer on")
     parser.addoption("--soak", action="store_true", help="run the randomised tests for much longer")
 
 
 def pytest_configure(config):
-    if config.getoption("--core") not in (None, CORE):
-        raise pytest.UsageError(f"--core: the devmem in {Path(devmem.__file__).parent} is {CORE}")
+    if config.getoption("--sanitized") and b"__asan_init" not in Path(block_pool.__file__).read_bytes():
+        raise pytest.UsageError(f"--sanitized: {block_pool.__file__} was built without AddressSanitizer")
     for name in [name for name in os.environ if name.startswith("DEVMEM_")]:
         del os.environ[name]
+    if config.getoption("--guard-bytes"):
+        os.environ["DEVMEM_SANITIZE"] = "1"
+        devmem.sanitize()
     os.environ["POCL_DEVICES"] = "pthread pthread"
     # Large frees go straight back to the system, so that RSS measures PoCL's memory.
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "131072"
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 131072)
     paths = [os.environ.get("PYTHONPATH"), str(Path(devmem.__file__).parent.parent), str(ROOT)]
-    standin.load_unless_gpu()
+    if find_spec("cupy"):  # A run with --backend=opencl does without it.
+        standin.load_unless_gpu()
     if standin.loaded():
         if config.getoption("--require-gpu"):
             raise pytest.UsageError("--require-gpu: the NVIDIA driver lists no device")
@@ -44,8 +52,14 @@ def pytest_configure(config):
 
 
 def pytest_report_header():
-    cuda = "the stand-in" if standin.loaded() else "a real GPU"
-    return f"devmem: {CORE}, CUDA on {cuda}"
+    if not find_spec("cupy"):
+        return "devmem: no CuPy"
+    return f"devmem: CUDA on {'the stand-in' if standin.loaded() else 'a real GPU'}"
+
+
+def pytest_runtest_setup(item):
+    if item.config.getoption("--guard-bytes") and item.get_closest_marker("exact_figures"):
+        pytest.skip("guard bytes and the quarantine change its figures")
 
 
 def pytest_generate_tests(metafunc):

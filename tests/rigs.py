@@ -21,16 +21,24 @@ class OpenCLRig:
 
         self.cl = pyopencl
         self._holds = []
+        self._contexts = []
+        self._watchable = type("Queue", (pyopencl.CommandQueue,), {})
 
     def queue(self, unordered=False):
         flags = self.cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE if unordered else 0
         return self.cl.CommandQueue(devmem.context().handle, properties=flags)
 
+    def watchable_queue(self):
+        """One that takes a weak reference."""
+        return self._watchable(devmem.context().handle)
+
     def current(self, queue):
         return nullcontext()
 
     def foreign_queue(self):
-        return self.cl.CommandQueue(self.cl.Context(devmem.context().handle.devices))
+        # On Intel's runtime a queue does not keep its context usable.
+        self._contexts.append(self.cl.Context(devmem.context().handle.devices))
+        return self.cl.CommandQueue(self._contexts[-1])
 
     def write_late(self, queue, handle, byte, nbytes):
         """Queue a fill that does not start before the returned function is called."""
@@ -65,6 +73,12 @@ class OpenCLRig:
 
         return pyopencl.array.empty(devmem.context().queue, nbytes, np.uint8, allocator=allocator)
 
+    def upload(self, host, queue=None):
+        """One of the library's own arrays, in memory that is not devmem's."""
+        import pyopencl.array
+
+        return pyopencl.array.to_device(queue or devmem.context().queue, host)
+
     def library_memory_error(self):
         return self.cl.MemoryError
 
@@ -75,6 +89,7 @@ class OpenCLRig:
     def close(self):
         for event in list(self._holds):
             self._release(event)
+        self._contexts.clear()
 
 
 class CudaRig:
@@ -90,6 +105,8 @@ class CudaRig:
     def queue(self, unordered=False):
         return self.cupy.cuda.Stream.ptds if unordered else self.cupy.cuda.Stream(non_blocking=True)
 
+    watchable_queue = queue
+
     def current(self, queue):
         """Make `queue` CuPy's current stream, which would otherwise count as a second queue."""
         return queue
@@ -102,12 +119,13 @@ class CudaRig:
 
     def write_late(self, queue, handle, byte, nbytes):
         """Queue a fill that starts when the returned function is called; on a real GPU, after 0.3 s."""
+        pointer = queue.ptr
         if standin.loaded():
-            standin.hold(queue.ptr)
+            standin.hold(pointer)
         else:
             queue.launch_host_func(time.sleep, 0.3)
         handle.memset_async(byte, nbytes, queue)
-        return lambda: standin.release(queue.ptr) if standin.loaded() else None
+        return lambda: standin.release(pointer) if standin.loaded() else None
 
     def write(self, queue, handle, byte, nbytes):
         handle.memset_async(byte, nbytes, queue)
@@ -127,6 +145,10 @@ class CudaRig:
     def library_array(self, allocator, nbytes):
         with self.cupy.cuda.using_allocator(allocator):
             return self.cupy.empty(nbytes, np.uint8)
+
+    def upload(self, host, queue=None):
+        with queue or nullcontext():
+            return self.cupy.asarray(host)
 
     def library_memory_error(self):
         return self.cupy.cuda.memory.OutOfMemoryError

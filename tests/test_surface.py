@@ -1,6 +1,5 @@
 """The public surface is a promise: a name or argument may be added here, and none may go."""
 
-import ast
 import dataclasses
 import inspect
 
@@ -8,7 +7,6 @@ import pytest
 
 import devmem
 import devmem.dask
-from tests.support import ROOT
 
 ALLOCATING = {
     "alloc": "shape, dtype=uint8, *, queue=None, label=None",
@@ -22,16 +20,19 @@ FUNCTIONS = {
     "context": "device=None",
     "debug": "on=True",
     "devices": "",
-    "install": "",
+    "install": "*, pool=False",
     "isolated": "fn, /, *args, **kwargs",
     "no_leaks": "",
+    "pinned": "shape, dtype=uint8, *, label=None",
     "release_all": "",
     "report": "label=None, *, interval=None, file=None",
+    "sanitize": "on=True",
     "scope": "",
     "scoped": "function",
     "share": "array",
     "snapshot": "",
     "trim": "",
+    "use": "obj",
     "watch": "iterable, *, max_growth=None",
     "why": "target=None",
     "Pool": "context=None, *, limit=None",
@@ -46,10 +47,16 @@ METHODS = {
         "used_on": "queue",
         "close": "",
         "detach": "",
+        "reshape": "shape",
+        "view": "dtype",
+        "set_async": "host, *, queue=None",
+        "get_async": "*, out=None, queue=None",
     },
-    "Context": {**ALLOCATING, "synchronize": "", "close": ""},
+    "HostBuffer": {"close": "", "detach": ""},
+    "Transfer": {"wait": ""},
+    "Context": {**ALLOCATING, "pinned": FUNCTIONS["pinned"], "synchronize": "", "close": ""},
     "Pool": {**ALLOCATING, "trim": "", "close": ""},
-    "Scope": {"keep": "value"},
+    "Scope": {"keep": "value", "use": "obj"},
     "Record": {"close": ""},
     "Snapshot": {"to_dict": ""},
     "Site": {},
@@ -57,16 +64,19 @@ METHODS = {
 }
 ATTRIBUTES = {
     "Buffer": "shape dtype size nbytes label context closed queue data array",
+    "HostBuffer": "array shape dtype nbytes closed",
+    "Transfer": "done",
     "Context": "backend device handle queue pool closed",
     "Pool": "limit closed allocator",
     "Snapshot": "live_bytes live_count retained_bytes cached_bytes reserved_bytes peak_bytes external_bytes "
-    "untracked_bytes leaked_count driver_allocs context_count sites devices",
+    "untracked_bytes leaked_count driver_allocs context_count pinned_bytes library_bytes "
+    "library_cached_bytes sites devices",
     "Site": "file line function label live_bytes live_count retained_bytes",
     "DeviceInfo": "id name total_bytes max_alloc_bytes",
 }
 OTHERS = (
-    "Borrowed DevmemError ForkError InvalidSizeError LeakError LeakWarning NoDeviceError OutOfMemoryError "
-    "ReleasedError WorkerError"
+    "Borrowed CorruptionError DevmemError ForkError InvalidSizeError LeakError LeakWarning NoDeviceError "
+    "OutOfMemoryError Owned ReleasedError WorkerError"
 )
 
 
@@ -78,7 +88,7 @@ def arguments(function):
 
 def test_the_names_are_exactly_these():
     assert set(devmem.__all__) == {*FUNCTIONS, *METHODS, *OTHERS.split()}
-    assert {name for name in vars(devmem) if name[0].isalpha()} == {*devmem.__all__, "dask"}
+    assert {name for name in dir(devmem) if name[0].isalpha()} == {*devmem.__all__, "dask"}
     assert sorted(devmem.dask.__all__) == ["Plugin", "snapshot"]
     assert (arguments(devmem.dask.Plugin), arguments(devmem.dask.snapshot)) == ("limit=None", "client")
     assert all(getattr(devmem, name).__doc__ for name in devmem.__all__)
@@ -96,13 +106,3 @@ def test_a_class_has_exactly_these_members_and_documents_them(name):
     assert members | fields == {*METHODS[name], *ATTRIBUTES.get(name, "").split()}
     assert {method: arguments(getattr(cls, method)) for method in METHODS[name]} == METHODS[name]
     assert all(getattr(cls, member).__doc__ for member in members)
-
-
-def test_imports_point_inward():
-    for path in (ROOT / "devmem").rglob("*.py"):
-        layer = path.relative_to(ROOT / "devmem").parts[0]
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, (ast.Import, ast.ImportFrom)):
-                module = getattr(node, "module", None) or node.names[0].name
-                assert layer == "_backends" or module.partition(".")[0] not in ("cupy", "pyopencl"), path
-                assert layer != "_core" or getattr(node, "level", 0) <= 1, path

@@ -2,6 +2,7 @@ from tests.support import ROOT, python
 
 PROGRAM = """
 from dataclasses import dataclass
+from tempfile import TemporaryDirectory
 from typing import assert_type
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +25,27 @@ def first(shot: Shot) -> devmem.Buffer[np.float32]:
 
 with Shot(buf) as shot, devmem.scope() as scope:
     assert_type(scope.keep(first(shot)), devmem.Buffer[np.float32])
+assert_type(buf[1:3].reshape((2, 1))[0], devmem.Buffer[np.float32])
+assert_type(buf.view(np.int16), devmem.Buffer[np.int16])
+assert_type(devmem.context().pinned(4), devmem.HostBuffer[np.uint8])
+with devmem.pinned(4, np.float32) as host:
+    assert_type(host.array, NDArray[np.float32])
+    assert_type(buf.get_async(out=host).wait(), NDArray[np.float32])
+    assert_type(buf.set_async(host), devmem.Transfer[np.float32])
+
+class Plan:
+    def close(self) -> None: ...
+
+@dataclass
+class Stage(devmem.Record):
+    plan: devmem.Owned[Plan]
+
+def returns_inside_a_scope() -> Plan:
+    with devmem.scope() as scope:
+        assert_type(devmem.use(TemporaryDirectory()), str)
+        assert_type(scope.use(buf), devmem.Buffer[np.float32])
+        return assert_type(Stage(devmem.use(Plan())).plan, Plan)
+
 devmem.alloc(1.5)  # type: ignore[call-overload]
 """
 

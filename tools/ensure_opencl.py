@@ -18,7 +18,7 @@ pyopencl.Program(devmem.context("opencl").handle, "kernel void probe() {}").buil
 
 def probe() -> str:
     """What goes wrong when a kernel is built, or nothing."""
-    result = subprocess.run([sys.executable, "-c", PROBE], capture_output=True, text=True, check=False)
+    result = subprocess.run([sys.executable, "-P", "-c", PROBE], capture_output=True, text=True, check=False)
     return (result.stderr or "the driver crashed") if result.returncode else ""
 
 

@@ -1,25 +1,108 @@
-"""What the system says this process uses on a device, apart from devmem's books."""
+"""What the system says this process uses on a device, apart from devmem's books. It needs no NumPy."""
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
+import re
+import sys
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import psutil
+if TYPE_CHECKING:
+    from collections.abc import Iterable
 
-_process = functools.lru_cache(1)(psutil.Process)
+    from .._core.backend import Meter
+
+_DRM_FIGURE = re.compile(
+    r"^drm-(resident|memory|total)-(?!cycles)(\S+):\s*(\d+)(?: ([KM])iB)?\s*$", re.MULTILINE
+)
+_DRM_CLIENT = re.compile(r"^drm-(?:client-id|pdev):\s*(\S+)", re.MULTILINE)
+_CPU_DRIVERS = (b"/libpocl", b"/libintelocl")
+_NVIDIA_DRIVERS = (b"/libcuda.so", b"/libnvidia-opencl")
 
 
 class ResidentMeter:
     """A CPU device's memory is the process's own."""
 
+    name = "the CPU device"
+    counts_host_memory = True
+    is_slow = False
+
     def process_bytes(self) -> int | None:
-        return int(_process(os.getpid()).memory_info().rss)
+        if sys.platform != "linux":
+            import psutil
+
+            return int(psutil.Process().memory_info().rss)
+        # Read directly, as `devmem run` asks a thousand times a second. Pages of files are left out: they
+        # are libraries and mapped data, which the system can drop by itself.
+        with open("/proc/self/statm", "rb", buffering=0) as file:
+            _, resident, of_files = file.read(200).split()[:3]
+        return (int(resident) - int(of_files)) * os.sysconf("SC_PAGE_SIZE")
+
+    def card_bytes(self) -> None:
+        return None
 
 
-RESIDENT = ResidentMeter()
+class _MallocInfo(ctypes.Structure):
+    _fields_ = (("before", ctypes.c_size_t * 8), ("fordblks", ctypes.c_size_t), ("keepcost", ctypes.c_size_t))
+
+
+@functools.cache
+def _mallinfo() -> Any:
+    call = getattr(ctypes.PyDLL(None), "mallinfo2", None) if sys.platform == "linux" else None
+    if call is not None:
+        call.restype = _MallocInfo
+    return call
+
+
+def malloc_free_bytes() -> int:
+    """Memory that was freed, and that glibc keeps. It is resident, but no leak. Elsewhere this gives 0."""
+    return 0 if _mallinfo() is None else int(_mallinfo()().fordblks)
+
+
+class DrmMeter:
+    """Linux's usage figures for AMD and Intel GPUs, summed over all of them."""
+
+    name = "the GPU"
+    counts_host_memory = False
+    is_slow = True
+
+    def __init__(self, process: str = "/proc/self") -> None:
+        self._process = process
+
+    def process_bytes(self) -> int | None:
+        texts = []
+        with suppress(OSError):  # Not Linux.
+            for number in os.listdir(f"{self._process}/fd"):
+                with suppress(OSError):  # It was closed meanwhile.
+                    if os.readlink(f"{self._process}/fd/{number}").startswith("/dev/dri/"):
+                        with open(f"{self._process}/fdinfo/{number}", encoding="latin-1") as file:
+                            texts.append(file.read())
+        return _drm_bytes(texts)
+
+    def card_bytes(self) -> None:
+        return None
+
+
+def _drm_bytes(texts: Iterable[str]) -> int | None:
+    """The format is in the kernel's Documentation/gpu/drm-usage-stats.rst."""
+    clients = {}
+    for text in texts:
+        figures: dict[str, dict[str, int]] = {}
+        for kind, region, number, unit in _DRM_FIGURE.findall(text):
+            figures.setdefault(kind, {})[region] = int(number) << {"": 0, "K": 10, "M": 20}[unit]
+        # "memory" is amdgpu's older word for "resident".
+        if regions := figures.get("resident") or figures.get("memory") or figures.get("total"):
+            # An integrated GPU has no memory of its own, so there the host's regions count.
+            own = [nbytes for region, nbytes in regions.items() if region.startswith(("vram", "local"))]
+            client = tuple(_DRM_CLIENT.findall(text))  # Several descriptors may stand for one client.
+            clients[client] = sum(own or regions.values())
+    return sum(clients.values()) if clients else None
+
+
+RESIDENT, DRM = ResidentMeter(), DrmMeter()
 
 
 @functools.cache
@@ -34,25 +117,31 @@ def _nvml() -> Any:
 
 
 class NvidiaMeter:
-    """NVML's per-process figure. Under Windows' WDDM and in most containers there is none."""
+    """NVML's figures for one card. Under Windows' WDDM and in most containers it has none for the process."""
+
+    counts_host_memory = False
+    is_slow = True
 
     def __init__(self, bus_id: str) -> None:
+        self.name = f"the NVIDIA card at {bus_id}"
         self._bus_id = bus_id
-        self.caches: dict[str, Any] = {}  # By back end: a call that gives the bytes its library caches.
 
     def process_bytes(self) -> int | None:
-        nvml = _nvml()
-        if nvml is None:
-            return None
-        try:
-            device = nvml.nvmlDeviceGetHandleByPciBusId(self._bus_id)
-            processes = nvml.nvmlDeviceGetComputeRunningProcesses(device)
+        with suppress(Exception):
+            nvml = _nvml()
+            processes = nvml.nvmlDeviceGetComputeRunningProcesses(
+                nvml.nvmlDeviceGetHandleByPciBusId(self._bus_id)
+            )
             used = [process.usedGpuMemory for process in processes if process.pid == os.getpid()]
-            if not used or None in used:
-                return None
-            return int(sum(used) - sum(cached() for cached in self.caches.values()))
-        except Exception:
-            return None
+            if used and None not in used:
+                return int(sum(used))
+        return None
+
+    def card_bytes(self) -> int | None:
+        with suppress(Exception):
+            nvml = _nvml()
+            return int(nvml.nvmlDeviceGetMemoryInfo(nvml.nvmlDeviceGetHandleByPciBusId(self._bus_id)).used)
+        return None
 
 
 @functools.cache
@@ -61,11 +150,30 @@ def nvidia_meter(domain: int, bus: int, slot: int) -> NvidiaMeter:
     return NvidiaMeter(f"{domain:08x}:{bus:02x}:{slot:02x}.0")
 
 
-def all_nvidia_bytes() -> int:
-    """NVML's figure over every card, also those that the program uses without telling devmem."""
-    nvml, total = _nvml(), 0
+def _all_nvidia_meters() -> list[NvidiaMeter]:
+    nvml, found = _nvml(), []
     with suppress(Exception):
         for index in range(nvml.nvmlDeviceGetCount() if nvml else 0):
             card = nvml.nvmlDeviceGetPciInfo(nvml.nvmlDeviceGetHandleByIndex(index))
-            total += nvidia_meter(card.domain, card.bus, card.device).process_bytes() or 0
-    return total
+            found.append(nvidia_meter(card.domain, card.bus, card.device))
+    return found
+
+
+def all_nvidia_bytes() -> int:
+    """NVML's figure over every card, also those that the program uses without telling devmem."""
+    return sum(meter.process_bytes() or 0 for meter in _all_nvidia_meters())
+
+
+def guess_meters() -> list[Meter]:
+    """For a program whose devices devmem has not seen: the meters of the drivers that it has loaded."""
+    try:
+        with open("/proc/self/maps", "rb") as file:
+            loaded = file.read()
+    except OSError:
+        return []
+    # OpenCL's loader loads every driver that is installed, so a GPU's wins over the CPU's.
+    if any(driver in loaded for driver in _NVIDIA_DRIVERS) and (cards := _all_nvidia_meters()):
+        return [card for card in cards if card.process_bytes() is not None] or [*cards]
+    if DRM.process_bytes():
+        return [DRM]
+    return [RESIDENT] if any(driver in loaded for driver in _CPU_DRIVERS) else []

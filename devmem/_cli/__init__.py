@@ -5,8 +5,10 @@ from __future__ import annotations
 import argparse
 from typing import NoReturn
 
-from .info import info
-from .run import UsageError, run
+from .outputs import UsageError
+from .run import run
+from .show import show
+from .supervisor import Program, Settings
 
 
 class _Parser(argparse.ArgumentParser):
@@ -16,27 +18,45 @@ class _Parser(argparse.ArgumentParser):
 
 def main(arguments: list[str] | None = None) -> int:
     parser = _Parser(prog="devmem", description="See who uses device memory.", allow_abbrev=False)
-    commands = parser.add_subparsers(dest="command", required=True, metavar="{info,run}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="{info,run,show}")
     listing = commands.add_parser("info", help="list the devices", allow_abbrev=False)
     listing.add_argument("--json", action="store_true", help="print JSON")
     running = commands.add_parser(
         "run",
         help="run a script and report which lines hold device memory",
-        usage="devmem run [--html FILE] [--json FILE] [--fail-on-leak] (script.py | -m module) [args]",
+        usage="devmem run [options] (script.py | -m module) [args]",
         allow_abbrev=False,
     )
     running.add_argument("--html", metavar="FILE", help="also write a page with charts")
-    running.add_argument("--json", metavar="FILE", help="also write the final snapshot")
+    running.add_argument("--json", metavar="FILE", help="also write the report as JSON, and keep it current")
     running.add_argument("--fail-on-leak", action="store_true", help="exit with 1 if there is a leak")
+    running.add_argument("--sanitize", action="store_true", help="find kernels' writes outside their buffers")
+    running.add_argument("--pool", action="store_true", help="serve the script's arrays from devmem's pool")
+    running.add_argument("--limit", metavar="SIZE", help="refuse what would take a device past SIZE")
     running.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m does")
     running.add_argument("program", nargs=argparse.REMAINDER, help="the script or module, and its arguments")
+    showing = commands.add_parser("show", help="print saved reports", allow_abbrev=False)
+    showing.add_argument(
+        "files", metavar="FILE", nargs="+", help="the JSON of a run, or of each of its ranks"
+    )
+    showing.add_argument("--html", metavar="FILE", help="also write a page with charts")
     options = parser.parse_args(arguments)
     if options.command == "info":
+        from .info import info  # Only this command needs NumPy.
+
         return info(as_json=options.json)
+    if options.command == "show":
+        try:
+            return show(options.files, options.html)
+        except UsageError as error:
+            showing.error(str(error))
     program = options.program[1:] if options.program[:1] == ["--"] else options.program
     if not program:
         running.error("name a script, or a module with -m.")
     try:
-        return run(program, options.module, options.html, options.json, options.fail_on_leak)
+        settings = Settings(options.sanitize, options.pool, options.limit)
+        return run(
+            Program(program, options.module, settings), options.html, options.json, options.fail_on_leak
+        )
     except UsageError as error:
         running.error(str(error))

@@ -1,1 +1,1 @@
-"""All policy: blocks, limits, ordering and the books. Nothing here knows which back end it serves."""
+"""The policy, in plain Python: buffers, pools and contexts over any back end."""

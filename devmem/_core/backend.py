@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-import itertools
-import time
 import weakref
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from .errors import OutOfMemoryError
-from .sizes import format_bytes
+from .units import format_bytes
+from .weak import live_values
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Hashable, Iterable
+    from collections.abc import Callable, Hashable
     from contextlib import AbstractContextManager
 
     import numpy as np
-    from numpy.typing import NDArray
 
-    from .arena import Allocator
-    from .lease import Grip, Lease
-
-_lane_numbers = itertools.count()
+    from .._native.allocation import Allocation, Keepalive, RevocableHandle
+    from .._native.allocator import Allocator
+    from .queues import Fence, Queue, Timeline
 
 
 @dataclass(frozen=True)
@@ -44,151 +41,175 @@ class DeviceInfo:
 class Meter(Protocol):
     """Asks what this process uses. Devices that share their memory share one meter."""
 
+    name: str
+    counts_host_memory: bool
+    is_slow: bool  # Too slow to ask in every step of a loop.
+
     def process_bytes(self) -> int | None:
-        """Bytes in use, less what the library merely caches; None where the driver will not say."""
+        """None where the driver will not say."""
+
+    def card_bytes(self) -> int | None:
+        """What all processes use together, where that is known."""
 
 
-class Event(Protocol):
-    @property
-    def done(self) -> bool: ...
+class LibraryPool(NamedTuple):
+    """What another library's allocator has on one device."""
 
-    def synchronize(self) -> None: ...
-
-
-class Lane(ABC):
-    """A queue or stream. `in_order` promises that later work, from any thread, runs after earlier work."""
-
-    def __init__(self, queue: Any, in_order: bool) -> None:
-        self.queue = queue
-        self.in_order = in_order
-        self.tag = next(_lane_numbers) << 49  # Added to a size, it keys the quick list.
-
-    @abstractmethod
-    def record(self) -> Event:
-        """An event that completes after all work queued so far."""
-
-    @abstractmethod
-    def wait(self, event: Any) -> None:
-        """Hold back later work until `event` completes, without blocking the host."""
-
-    @abstractmethod
-    def upload(self, handle: Any, offset: int, host: NDArray[np.uint8]) -> None:
-        """Copy to the device, and return once `host` may be changed."""
-
-    @abstractmethod
-    def download(self, host: NDArray[np.uint8], handle: Any, offset: int) -> None:
-        """Copy from the device, and return once `host` holds the bytes."""
-
-    @abstractmethod
-    def fill(self, handle: Any, pattern: bytes, nbytes: int) -> None:
-        """Queue a fill. The pattern's length is a power of two, at most the device's `max_pattern`."""
-
-    @abstractmethod
-    def copy(self, target: Any, offset: int, source: Any, nbytes: int) -> None:
-        """Queue a copy from the start of `source` to `offset` in `target`."""
-
-    def seed(self, handle: Any, host: NDArray[np.uint8]) -> None:
-        """Upload a few bytes of ordinary host memory, if possible without waiting for earlier work."""
-        self.upload(handle, 0, host)
-
-    def follow(self, other: Lane) -> None:
-        """Hold back later work until the work now queued on `other` is done."""
-        if other is not self or not self.in_order:
-            self.wait(other.record())
+    library: str
+    device_id: str
+    in_use: int
+    cached: int
 
 
-class Fence:
-    """The work queued on a lane so far. Making or polling one never raises, as closing must not."""
+class Region(NamedTuple):
+    """Bytes on a device, and a queue that is behind the work on them.
 
-    def __init__(self, lane: Lane) -> None:
-        self._lane = lane
-        self._event: Event | None = None
-        self.done()
+    A queue can copy between regions of the same `address_space`. `allocation` is None unless the memory is
+    devmem's.
+    """
 
-    def event(self) -> Event:
-        # After a driver error a later event serves as well: it covers the same work and more.
-        if self._event is None:
-            self._event = self._lane.record()
-        return self._event
-
-    def done(self) -> bool:
-        try:
-            return self.event().done
-        except Exception:
-            return False
+    address_space: object
+    queue: Queue
+    handle: Any
+    offset: int
+    nbytes: int
+    allocation: Allocation | None
 
 
-def all_done(fences: Iterable[Fence], timeout: float = 0.0) -> bool:
-    """Whether the fences pass within `timeout` seconds."""
-    deadline = time.monotonic() + timeout
-    for fence in fences:
-        while not fence.done():
-            if time.monotonic() >= deadline:
-                return False
-            time.sleep(0.0002)
-    return True
+class DeviceArray(NamedTuple):
+    """Another library's array, in C order. The region's handle keeps its memory.
+
+    Without `is_ordered`, the array's owner writes to it on a queue that devmem does not know.
+    """
+
+    region: Region
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    is_ordered: bool = True
 
 
-class Device(ABC):
-    """One native context on one device."""
+class TooLargeError(Exception):
+    """The driver gives no single allocation of this size, however much is free."""
 
-    backend: str
+
+class PinnedSegment(Protocol):
+    """Page-locked host memory that frees itself if dropped."""
+
+    address: int
+
+    def free(self) -> None: ...
+
+
+class MemorySource(ABC):
+    """Where a pool gets its segments."""
+
+    info: DeviceInfo
     alignment: int
-    max_pattern: int
-    native_key: object = None  # Equal for devices over the same native context.
-    adopted = False
-    has_other_lanes = False  # Whether it was ever shown a queue besides its default.
-    # The library's own error is mixed in, so that code written for the library still catches it.
-    allocator_error: type[OutOfMemoryError] = OutOfMemoryError
+    native_key: object = None  # Equal for sources over the same native context.
     # Where the library has a current device and stream: `current_index()`, `current_queue(index)`.
     index: int = 0
     current_index: Callable[[], int] | None = None
     current_queue: Callable[[int], Any] | None = None
-
-    def __init__(self, info: DeviceInfo, handle: Any, meter: Meter | None) -> None:
-        self.info = info
-        self.handle = handle
-        self.meter = meter
-        self.lanes: weakref.WeakValueDictionary[Hashable, Lane] = weakref.WeakValueDictionary()
-
-    def known_lanes(self) -> list[Lane]:
-        return [lane for lane in (weak() for weak in self.lanes.valuerefs()) if lane is not None]
+    capture_probe: Callable[[int, Any, bool], bool] | None = None  # See `TrackedPool`.
 
     @abstractmethod
-    def lane(self, queue: Any = None) -> Lane:
-        """The lane of `queue`, or the default one. Raises ValueError if it cannot reach this memory."""
+    def queue(self, handle: Any = None) -> Timeline:
+        """Ours for the library's queue, or the default. ValueError if it cannot reach this memory."""
 
     @abstractmethod
-    def owns(self, queue: Any) -> bool:
-        """Whether `queue` belongs to this native context and device."""
-
-    @abstractmethod
-    def reaches(self, other: Device) -> bool:
-        """Whether a lane here can copy from memory on `other`."""
+    def owns(self, handle: Any) -> bool:
+        """Whether the library's queue belongs to this native context and device."""
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Any:
-        """A committed segment that frees itself if dropped, or None when the driver is full."""
+        """A committed segment that frees itself if dropped, or None when the driver is full.
+
+        Raises `TooLargeError`.
+        """
 
     @abstractmethod
     def free(self, memory: Any, fences: list[Fence]) -> None:
         """Give a segment back. The driver must not reuse it before `fences` pass."""
 
     @abstractmethod
-    def wrap(self, lease: Lease, token: object) -> Any:
-        """The native handle of a lease's block. It, and all that is made from it, keeps `token` alive."""
+    def wrap(self, allocation: Allocation, keepalive: Keepalive | None) -> Any:
+        """The native handle of an allocation's block. It, and all that is made from it, holds `keepalive`."""
 
     @abstractmethod
-    def array(self, grip: Grip, shape: tuple[int, ...], dtype: np.dtype[Any], allocator: Allocator) -> Any:
-        """The library's array over a buffer's memory."""
+    def trim_library(self) -> int:
+        """Empty the libraries' own caches for this device, and return the bytes given back."""
+
+    def library_pools(self) -> list[LibraryPool]:
+        """What other libraries' allocators have, on this device and perhaps on others."""
+        return []
+
+    def in_pages(self, nbytes: int) -> int:
+        """What the driver really sets aside for a segment of this size."""
+        return nbytes
+
+    def capturing_queue(self) -> Queue | None:
+        """The calling thread's current queue, if that is capturing a CUDA graph."""
+        return None
+
+
+class Device(MemorySource):
+    """One native context on one device."""
+
+    backend: str
+    address_space: object
+    max_pattern: int
+    max_pinned_bytes: int | None = None
+    adopted = False
+    is_cpu = False
+    # The library's own error is mixed in, so that code written for the library still catches it.
+    allocator_error: type[OutOfMemoryError] = OutOfMemoryError
+
+    def __init__(self, info: DeviceInfo, handle: Any, meter: Meter | None) -> None:
+        self.info = info
+        self.handle = handle
+        self.meter = meter
+        self.queues: weakref.WeakValueDictionary[Hashable, Queue] = weakref.WeakValueDictionary()
+
+    def known_queues(self) -> list[Queue]:
+        return live_values(self.queues)
 
     @abstractmethod
-    def lease_of(self, value: object) -> Lease | None:
-        """The lease under one of the library's arrays or handles."""
+    def queue(self, handle: Any = None) -> Queue: ...
 
     @abstractmethod
-    def origin(self, lane: Lane) -> Any:
-        """The argument for `context()` under which work on `lane` can go on after this context closes."""
+    def allocate_pinned(self, nbytes: int) -> PinnedSegment | None:
+        """None when the driver has no more. It must not wait for the program's queues."""
+
+    @abstractmethod
+    def service_queue(self) -> Queue:
+        """devmem's own queue, which never waits for the program's work."""
+
+    @abstractmethod
+    def span(self, memory: Any, offset: int, nbytes: int) -> Any:
+        """A handle of an aligned piece of a segment, for use on the service queue."""
+
+    @abstractmethod
+    def finish_unless_stuck(self, fences: list[Fence]) -> bool:
+        """Wait for the fences, unless that could hang or is forbidden now. Says whether they have passed."""
+
+    @abstractmethod
+    def part(self, handle: Any, offset: int, nbytes: int) -> Any:
+        """The handle of a part of a buffer, which holds the whole. ValueError if the driver has none."""
+
+    @abstractmethod
+    def array(
+        self,
+        memory: RevocableHandle,
+        offset: int,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        allocator: Allocator,
+    ) -> Any:
+        """The library's array over a buffer's memory, from `offset`."""
+
+    @abstractmethod
+    def origin(self, queue: Queue) -> Any:
+        """The argument for `context()` under which work on `queue` can go on after this context closes."""
 
     @abstractmethod
     def activate(self) -> AbstractContextManager[object]:
@@ -199,20 +220,12 @@ class Device(ABC):
         """Wait for all queued work."""
 
     @abstractmethod
-    def trim_library(self) -> int:
-        """Empty the library's own caches for this device, and return the bytes given back."""
-
-    @abstractmethod
     def close(self) -> Callable[[], str | None] | None:
         """Drop every native object. May return a check that later says what still pins the context."""
-
-    def staging(self, nbytes: int) -> NDArray[np.uint8] | None:
-        """Host memory from which uploads are faster, where there is such a thing."""
-        return None
 
     def dlpack_device(self) -> tuple[int, int]:
         raise BufferError(f"{self.info.id} memory cannot be shared with CuPy or through DLPack. Use get().")
 
-    def dlpack_lane(self, stream: int | None) -> Lane | None:
-        """The lane of a DLPack consumer's stream; None if it asks for no ordering."""
+    def dlpack_queue(self, stream: int | None) -> Queue | None:
+        """The queue of a DLPack consumer's stream; None if it asks for no ordering."""
         raise NotImplementedError

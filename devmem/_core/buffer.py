@@ -4,34 +4,49 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, SupportsIndex, TypeVar, overload
 
 import numpy as np
 
-from . import transfers
+from .._native.buffer import BufferBase, new_buffer
+from . import device_arrays, ordering, transfers
+from .backend import DeviceArray
 from .casting import as_bytes, as_dtype, as_given
-from .owner import Owner
+from .errors import OutOfMemoryError
+from .flights import Flight, Transfer, follow_transfers
+from .host_buffer import host_array
+from .ledger import ledger
+from .sizes import device_dtype
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-    from .arena import Arena
-    from .context import Context
-    from .lease import Grip
+    from .._native.allocation import RevocableHandle
+    from .backend import Region
+    from .context import Context, ContextPool
+    from .host_buffer import HostBuffer
+    from .pool_policy import CachingPool
+    from .sizes import Shape
 
 T = TypeVar("T", bound=np.generic)
 T_co = TypeVar("T_co", bound=np.generic, covariant=True)
 
 
-class Buffer(Owner, Generic[T_co]):
+class Buffer(BufferBase, Generic[T_co]):
     """Typed device memory, owned by whoever closes it: a ``with`` block, a scope, a record or a pool.
 
     Made by `alloc`, `zeros` and `to_device`. After close, `shape`, `dtype`, `size`, `nbytes`, `label`,
     `context` and `closed` stay readable, and other members raise `ReleasedError`. A buffer that loses
     its last reference while open is reclaimed, with a `ResourceWarning` unless a scope owned it.
+
+    ``buf[i]``, ``buf[a:b]``, `reshape` and `view` give *views*: buffers over the same memory, which own
+    nothing and close when their base does.
     """
 
     __slots__ = ()
+
+    _pool: ContextPool
 
     def __init__(self) -> None:
         raise TypeError("a Buffer is made by devmem.alloc(), zeros() or to_device().")
@@ -43,38 +58,36 @@ class Buffer(Owner, Generic[T_co]):
         return dtype
 
     @property
-    def nbytes(self) -> int:
-        """The bytes that were asked for."""
-        return self._lease.nbytes
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
 
     @property
     def label(self) -> str | None:
         """The name that reports show beside the allocating line."""
-        return self._lease.label
+        return self._allocation.label
 
     @property
     def context(self) -> Context:
         """The context that the memory is in."""
-        context: Context = self._arena.context
-        return context
-
-    @property
-    def closed(self) -> bool:
-        """Whether the buffer was closed, by itself or by its scope, pool or context."""
-        return self._lease.closed_at is not None or self._lease.owner is None
+        return self._pool.context
 
     @property
     def queue(self) -> Any:
         """The OpenCL queue or CUDA stream that transfers run on, fixed at allocation."""
-        return self._lease.check().queue
+        self._check_open()
+        return ordering.own_queue(self._allocation).handle
 
     @property
     def data(self) -> Any:
         """What a raw kernel takes: a CuPy ``MemoryPointer``, or a ``cl.Buffer`` (None when empty).
 
-        While you hold it, it keeps the memory, also after close.
+        While you hold it, it keeps the memory, also after close. On OpenCL it raises `ValueError` for a view
+        whose start is not aligned.
         """
-        return self._expose().handle
+        handle = self._expose().get()
+        is_whole = self.nbytes == self._allocation.nbytes
+        return handle if is_whole else self._pool.device.part(handle, self._offset, self.nbytes)
 
     @property
     def array(self) -> Any:
@@ -83,63 +96,119 @@ class Buffer(Owner, Generic[T_co]):
         After close, a CuPy array keeps the memory and an OpenCL array raises `ReleasedError`. If the
         buffer is dropped while open, the array takes the memory over.
         """
-        pinned = self._expose()
-        arena, lease = self._arena, self._lease
-        allocator = arena.context._allocator(arena, lease.check())
-        return lease.heap.device.array(lease.grip or pinned, self.shape, self.dtype, allocator)
+        memory, pool = self._expose(), self._pool
+        return pool.device.array(
+            memory, self._offset, self.shape, self.dtype, pool.allocator(self._allocation.queue)
+        )
 
-    def _expose(self) -> Grip:
-        lease = self._lease
-        grip = lease.pin()
-        lease.exposed = True
-        if lease.heap.current_queue is not None:
-            lease.use(self._arena.lane(None))
-        return grip
+    def _expose(self) -> RevocableHandle:
+        """Get ready for work that the program queues by itself: on CUDA, on the current stream."""
+        memory, allocation, device = self._handle(), self._allocation, self._pool.device
+        allocation.exposed = True
+        if allocation.guards is not None:
+            allocation.guards.taken_at = ledger.sites.caller()
+        if device.current_queue is not None:
+            ordering.use(allocation, device.queue())
+        if allocation.last_transfer is not None and (queues := ordering.queues_of(allocation)) is not None:
+            for queue in (queues.queue, *queues.others):
+                follow_transfers(allocation, queue)
+        return memory
 
-    def set(self, host: ArrayLike, *, start: int | None = None) -> None:
+    def _ready(self, queue: Any = None) -> Region:
+        device = self._pool.device
+        return transfers.ready(self, device, None if queue is None else device.queue(queue))
+
+    if TYPE_CHECKING:
+
+        def __getitem__(self, index: SupportsIndex | slice) -> Self: ...
+        def reshape(self, shape: Shape) -> Self: ...
+        @overload
+        def view(self, dtype: type[T] | np.dtype[T]) -> Buffer[T]: ...
+        @overload
+        def view(self, dtype: DTypeLike) -> Buffer[Any]: ...
+        def view(self, dtype: DTypeLike) -> Buffer[Any]: ...
+    else:  # These are compiled, as a Python call would cost more than the view.
+        __getitem__, reshape, view = BufferBase._rows, BufferBase._reshaped, BufferBase._retyped
+
+    def __setitem__(self, index: object, value: object) -> NoReturn:
+        raise TypeError(
+            "a Buffer takes no assignment. Use buf[rows].set(), fill() or copy_from(), or .array."
+        )
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a buffer of shape () has no rows, and so no len().")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def set(self, host: ArrayLike | HostBuffer[Any], *, start: int | None = None) -> None:
         """Upload `host`, which may be changed as soon as this returns.
 
         Shapes must match; with `start`, it writes ``len(host)`` rows from that row (else `ValueError`).
         Arrays cast as ``same_kind`` allows (else `TypeError`), Python numbers by value.
         """
-        self._lease.check()
+        self._check_open()
         array = as_dtype(host, self.dtype)
         offset, shape = 0, self.shape
         if start is not None:
-            offset, shape = self._rows(start, operator.index(start) + (len(array) if array.ndim else 0))
+            offset, shape = self._row_range(start, operator.index(start) + (len(array) if array.ndim else 0))
         if array.shape != shape:
             hint = " Use fill() for one value." if not array.ndim else " Use start= to write some rows."
             raise ValueError(
                 f"cannot write shape {array.shape} to a buffer of shape {self.shape}."
                 f"{hint if start is None else ''}"
             )
-        transfers.upload(self._lease, offset, as_bytes(array))
+        transfers.upload(self._ready(), offset, as_bytes(array))
 
     def get(
-        self, *, out: NDArray[Any] | None = None, start: int = 0, stop: int | None = None
+        self, *, out: NDArray[Any] | HostBuffer[Any] | None = None, start: int = 0, stop: int | None = None
     ) -> NDArray[T_co]:
         """Download rows `start` to `stop` into a new array, or into `out`, once queued work is done.
 
         Raises `ValueError` for rows out of range, or an `out` of another shape or dtype.
         """
-        self._lease.check()
-        offset, shape = (0, self.shape) if start == 0 and stop is None else self._rows(start, stop)
+        self._check_open()
+        offset, shape = (0, self.shape) if start == 0 and stop is None else self._row_range(start, stop)
         if out is not None:
-            if not isinstance(out, np.ndarray):
-                raise TypeError(f"out must be a NumPy array, not {type(out).__name__}.")
-            if out.shape != shape or out.dtype != self.dtype or not out.flags.writeable:
-                raise ValueError(
-                    f"out must be a writable {self.dtype} array of shape {shape}, not a "
-                    f"{'' if out.flags.writeable else 'read-only '}{out.dtype} array of shape {out.shape}."
-                )
+            out = host_array(out, "out", shape, self.dtype, written=True, direct=False)
         host = out if out is not None and out.flags.c_contiguous else np.empty(shape, self.dtype)
-        transfers.download(self._lease, offset, as_bytes(np.asarray(host)))
+        transfers.download(self._ready(), offset, as_bytes(np.asarray(host)))
+        self._allocation.check_guards()
         if out is None or out is host:
             return host
         out[...] = host
         return out
 
-    def _rows(self, start: int, stop: int | None) -> tuple[int, tuple[int, ...]]:
+    def set_async(self, host: NDArray[Any] | HostBuffer[Any], *, queue: Any = None) -> Transfer[T_co]:
+        """Start an upload, behind the work queued on this buffer. Leave `host` alone until it is done.
+
+        It runs on `queue`, or on the buffer's own. Later uses of this buffer are ordered behind it. Raises
+        `ValueError` unless `host` is contiguous and has this buffer's shape and dtype.
+        """
+        self._check_open()
+        array = host_array(host, "host", self.shape, self.dtype, written=False, direct=True)
+        flight = transfers.start_upload(self._ready(queue), as_bytes(np.asarray(array)), self._stage)
+        return Transfer._over(flight, array)
+
+    def get_async(
+        self, *, out: NDArray[Any] | HostBuffer[Any] | None = None, queue: Any = None
+    ) -> Transfer[T_co]:
+        """Start a download into `out` or a new array, as `set_async` does. Read it after `Transfer.wait`.
+
+        Raises `ValueError` unless `out` is writable and contiguous, and has this buffer's shape and dtype.
+        """
+        self._check_open()
+        given = np.empty(self.shape, self.dtype) if out is None else out
+        array = host_array(given, "out", self.shape, self.dtype, written=True, direct=True)
+        flight = transfers.start_download(self._ready(queue), as_bytes(np.asarray(array)), self._stage)
+        return Transfer._over(flight, array)
+
+    def _stage(self, nbytes: int) -> NDArray[np.uint8]:
+        return self.context._pinned_pool().stage(nbytes)
+
+    def _row_range(self, start: int, stop: int | None) -> tuple[int, tuple[int, ...]]:
         """The byte offset and the shape of a range of rows."""
         if not self.shape:
             raise ValueError("a buffer of shape () has no rows. Leave out start and stop.")
@@ -151,49 +220,79 @@ class Buffer(Owner, Generic[T_co]):
 
     def fill(self, value: Any) -> None:
         """Queue a write of `value` to every element. It is cast as by `set`."""
-        self._lease.check()
+        self._check_open()
         item = as_dtype(value, self.dtype)
         if item.ndim:
             raise ValueError(f"fill() takes one value, not shape {item.shape}. Use set() for an array.")
-        transfers.fill(self._lease, item.tobytes())
+        transfers.fill(self._ready(), item.tobytes(), self._pool.device.max_pattern)
 
-    def copy_from(self, other: Buffer[Any]) -> None:
-        """Copy a buffer of the same shape and dtype (else `ValueError`) from any device or back end."""
-        self._lease.check()
-        if not isinstance(other, Buffer):
+    def copy_from(self, other: Any) -> None:
+        """Copy a buffer, a CuPy or PyOpenCL array or a DLPack producer, from any device or back end.
+
+        The copy stays on the device where it can, and the two may overlap. Raises `ValueError` unless the
+        shapes and dtypes match.
+        """
+        self._check_open()
+        source = _as_source(other)
+        if source is None:
             raise TypeError(
-                f"copy_from() takes a Buffer, not {type(other).__name__}. set() takes host arrays."
+                f"copy_from() takes a Buffer or a device array, not {type(other).__name__}. "
+                "set() takes host arrays."
             )
-        if other.shape != self.shape or other.dtype != self.dtype:
-            raise ValueError(f"cannot copy {other.dtype} {other.shape} to {self.dtype} {self.shape}.")
-        transfers.copy(self._lease, other._lease)
+        if source.shape != self.shape or source.dtype != self.dtype:
+            raise ValueError(f"cannot copy {source.dtype} {source.shape} to {self.dtype} {self.shape}.")
+        self._copy(source, other)
+
+    def _copy(self, source: DeviceArray | NDArray[Any], owner: object) -> None:
+        """`owner` is what the program gave, which may be all that keeps the source's memory."""
+        target = self._ready()
+        if isinstance(source, np.ndarray):
+            transfers.upload(target, 0, as_bytes(np.asarray(source, order="C")))
+            return
+        with ExitStack() as temporaries:
+
+            def scratch(nbytes: int) -> Region | None:
+                try:
+                    spare: Buffer[Any] = new_buffer(
+                        Buffer, self._pool, nbytes, np.uint8, self._allocation.queue, None
+                    )
+                except OutOfMemoryError:
+                    return None
+                return temporaries.enter_context(spare)._ready()
+
+            def enqueue() -> None:
+                transfers.copy(target, source.region, scratch)
+
+            if source.region.allocation is not None or target.queue.is_capturing():
+                enqueue()
+                return
+            # The source's own allocator knows nothing of our queue, so the copy holds the source.
+            flight = Flight(target.queue, None, (source.region.handle, owner))
+            flight.start(enqueue)
+            if not source.is_ordered:
+                flight.wait()
 
     def used_on(self, queue: Any) -> None:
         """Call before enqueuing on another queue: it first waits for the buffer's, and reuse waits for both.
 
         Raises `ValueError` for a queue that cannot reach this memory.
         """
-        grip = self._lease.pin()
-        grip.lease.use(grip.lease.heap.device.lane(queue))
-
-    def detach(self) -> Self:
-        """Take the buffer out of its scope and return it. You now own it."""
-        self._lease.check()
-        self._lease.move_to(None)
-        return self
+        self._check_open()
+        other = self._pool.device.queue(queue)
+        ordering.use(self._allocation, other)
+        follow_transfers(self._allocation, other)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        self._lease.check()
-        return self._lease.heap.device.dlpack_device()
+        self._check_open()
+        return self._pool.device.dlpack_device()
 
     def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
         self.__dlpack_device__()
         array = self.array
-        lane = self._lease.heap.device.dlpack_lane(stream)
-        if lane is not None:
-            self._lease.use(lane)
-            for other in list(self._lease.others or ()):
-                lane.follow(other)
+        consumer = self._pool.device.dlpack_queue(stream)
+        if consumer is not None:
+            ordering.use(self._allocation, consumer)
+            ordering.follow_others(self._allocation, consumer)
         return array.__dlpack__(stream=-1, **options)
 
     def __cupy_get_ndarray__(self) -> Any:
@@ -201,39 +300,50 @@ class Buffer(Owner, Generic[T_co]):
         return self.array
 
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
-        raise TypeError("a Buffer is device memory, which NumPy cannot read. Download it with get().")
+        raise TypeError("a Buffer is device memory, which NumPy cannot read. Use get(), or copy_from().")
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise TypeError("a Buffer cannot be pickled or copied. Download it with get(), or use copy_from().")
 
     def __repr__(self) -> str:
         label = f" {self.label!r}" if self.label else ""
-        state = "closed Buffer" if self.closed else "Buffer"
-        lease = self._lease
-        return f"<{state}{label} {self.dtype} {self.shape} on {lease.heap.account.id} from {lease.place}>"
+        state = f"{'closed ' if self.closed else ''}Buffer{' view' if self._is_view else ''}"
+        where = f"on {self._pool.account.id} from {self._allocation.site}"
+        return f"<{state}{label} {self.dtype} {self.shape} {where}>"
 
 
-def make(arena: Arena, shape: Any, dtype: Any, queue: Any, label: str | None) -> Buffer[Any]:
-    buffer: Buffer[Any] = Buffer.__new__(Buffer)
-    buffer._open(arena, shape, dtype, queue, label)
-    return buffer
+def _as_source(value: object) -> DeviceArray | NDArray[Any] | None:
+    """None unless `value` is a buffer or another library's array."""
+    if isinstance(value, Buffer):
+        return DeviceArray(value._ready(), value.shape, value.dtype)
+    return device_arrays.read(value) if device_arrays.is_foreign(value) else None
 
 
-def make_zeros(arena: Arena, shape: Any, dtype: Any, queue: Any, label: str | None) -> Buffer[Any]:
-    buffer = make(arena, shape, dtype, queue, label)
+def make_zeros(pool: CachingPool, shape: Any, dtype: Any, queue: Any, label: str | None) -> Buffer[Any]:
+    buffer: Buffer[Any] = new_buffer(Buffer, pool, shape, dtype, queue, label)
     try:
-        transfers.fill(buffer._lease, b"\0")
+        transfers.fill(buffer._ready(), b"\0", 1)
     except BaseException:
         buffer.close()
         raise
     return buffer
 
 
-def make_copy(arena: Arena, host: Any, dtype: DTypeLike | None, queue: Any, label: str | None) -> Buffer[Any]:
-    array = as_given(host, dtype)
-    buffer = make(arena, array.shape, array.dtype, queue, label)
+def make_copy(
+    pool: CachingPool, host: Any, dtype: DTypeLike | None, queue: Any, label: str | None
+) -> Buffer[Any]:
+    source = None if isinstance(host, Buffer) else _as_source(host)
+    if isinstance(source, DeviceArray):
+        wanted = source.dtype if dtype is None else np.dtype(dtype)
+        if device_dtype(wanted) != source.dtype:  # Only the host can convert without a kernel.
+            content = np.empty(source.shape, source.dtype)
+            transfers.download(source.region, 0, as_bytes(content))
+            source = content
+    if not isinstance(source, DeviceArray):
+        source = as_given(host if source is None else source, dtype)
+    buffer: Buffer[Any] = new_buffer(Buffer, pool, source.shape, source.dtype, queue, label)
     try:
-        transfers.upload(buffer._lease, 0, as_bytes(array))
+        buffer._copy(source, host)
     except BaseException:
         buffer.close()
         raise

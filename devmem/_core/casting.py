@@ -20,7 +20,7 @@ def as_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
 def _on_host(host: Any, dtype: DTypeLike | None) -> NDArray[Any]:
     # NumPy would take PyOpenCL's array for a sequence, and fetch it item by item.
     if hasattr(host, "__cuda_array_interface__") or hasattr(host, "with_queue"):
-        raise TypeError("this array is on a device. Download it with get(), or copy_from() its Buffer.")
+        raise TypeError("this array is on a device. Use copy_from(), or download it with get().")
     return np.asarray(host, dtype)
 
 

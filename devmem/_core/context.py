@@ -4,25 +4,106 @@ from __future__ import annotations
 
 import os
 import weakref
-from typing import TYPE_CHECKING, Any, Self
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar, overload
 
-from .arena import Allocator, Arena
-from .departures import outstanding
+import numpy as np
+
+from .._native.allocator import Allocator
+from .._native.buffer import new_buffer
+from . import holds, log
+from .allocating import Allocating
 from .errors import ReleasedError
-from .gate import gate
-from .leaks import logger
+from .host_buffer import HostBuffer
 from .ledger import ledger
-from .pool import Pool, read_limit
-from .source import Source
+from .pinned_pool import PinnedPool
+from .pool_policy import CachingPool
+from .sanitizer import damage
+from .sizes import read_limit
+from .weak import live_values
 
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from contextlib import AbstractContextManager
 
-    from .backend import Device, DeviceInfo, Lane
-    from .sizes import Size
+    from numpy.typing import DTypeLike
+
+    from .backend import Device, DeviceInfo
+    from .pool import Pool
+    from .sizes import Shape, Size
 
 
-class Context(Source):
+T = TypeVar("T", bound=np.generic)
+P = TypeVar("P", bound=CachingPool)
+PublicPool: TypeAlias = "Callable[[ContextPool], Pool]"  # Gives a default pool its public face.
+
+
+class ContextOwner(Protocol):
+    """What a context needs from the registry that made it."""
+
+    public_pool: PublicPool
+
+    def context(self, device: Any) -> Context: ...
+
+    def forget(self, closed: Context) -> None: ...
+
+
+class ContextPool(CachingPool):
+    """The inside of a `Pool`. Buffers keep only this alive, so that a dropped `Pool` is noticed."""
+
+    def __init__(self, context: Context, limit: int, *, is_default: bool) -> None:
+        super().__init__(context._device, context._account, limit)
+        self.context = context
+        self.device = context._device
+        self.is_default = is_default
+        self.entries: list[None] = []  # One for each `with` block that is running, in any thread.
+
+    def allocator(self, queue: Any) -> Allocator:
+        """An allocator that is ordered on the library's `queue`, or on the default one if that is None."""
+        context = self.context
+        context._check_open()
+        origin = self.device.origin(self.device.queue(queue))
+        return Allocator(self, queue, lambda: context._successor(origin), self.device.allocator_error)
+
+
+class Entry(NamedTuple):
+    """One ``with`` block of a pool or context."""
+
+    pool: ContextPool  # Where it allocates, until that closes.
+    block: object  # The `Pool` or `Context` itself.
+    device_switch: AbstractContextManager[object]  # Keeps the library's current device in step.
+    origin: Any  # The argument for `context()` that stands for the same place after `release_all()`.
+
+
+# The blocks that this thread or task is in, innermost last.
+entered: ContextVar[tuple[Entry, ...]] = ContextVar("devmem_entered", default=())
+
+
+def enter(block: object, pool: ContextPool) -> None:
+    pool.context._check_open()
+    pool.check_open()
+    device = pool.device
+    origin = device.queue().handle if device.adopted else device.info.id
+    entry = Entry(pool, block, device.activate(), origin)
+    entry.device_switch.__enter__()
+    entered.set((*entered.get(), entry))
+
+
+def leave(block: object, error: object) -> None:
+    stack = entered.get()
+    # Generators can leave their blocks in any order.
+    for index in reversed(range(len(stack))):
+        if stack[index].block is block:
+            entered.set(stack[:index] + stack[index + 1 :])
+            try:
+                stack[index].device_switch.__exit__(None, None, None)
+            except Exception:
+                if error is None:  # A broken driver must not hide the error that broke it.
+                    raise
+            return
+
+
+class Context(Allocating):
     """A device and its native context, made and owned by `devmem.context()`.
 
     ``with context:`` makes it current (CuPy's device too) and tears nothing down. After `close()` or
@@ -33,63 +114,66 @@ class Context(Source):
         raise TypeError("a Context is made by devmem.context().")
 
     @classmethod
-    def _over(cls, device: Device, on_close: Callable[[Context], None]) -> Self:
+    def _over(cls, device: Device, owner: ContextOwner) -> Self:
         self = cls.__new__(cls)
-        self._start(device, on_close)
+        self._start(device, owner)
         return self
 
-    def _start(self, device: Device, on_close: Callable[[Context], None]) -> None:
+    def _start(self, device: Device, owner: ContextOwner) -> None:
         self._device = device
-        self._on_close = on_close
+        self._owner = owner
         self._closed = False
-        self._account = ledger.account(device.info.id, device.info.total_bytes, device.meter)
-        self._arenas: weakref.WeakValueDictionary[int, Arena] = weakref.WeakValueDictionary()
+        self._account = ledger.account(device.info, device.meter)
+        self._pools: weakref.WeakValueDictionary[int, CachingPool] = weakref.WeakValueDictionary()
+        self._pinned: PinnedPool | None = None
         self._pool = self._default_pool()
         self._account.contexts[id(self)] = device.native_key
         if not device.adopted:
             self._account.count_context()
 
     def _default_pool(self) -> Pool:
-        return Pool._default(
-            self._new_arena(os.environ.get("DEVMEM_LIMIT", "").strip() or None, "DEVMEM_LIMIT")
-        )
+        limit = os.environ.get("DEVMEM_LIMIT", "").strip() or None
+        return self._owner.public_pool(self._new_pool(limit, is_default=True))
 
-    def _new_arena(self, limit: Size | None, name: str) -> Arena:
+    def _new_pool(self, limit: Size | None, *, is_default: bool) -> ContextPool:
         self._check_open()
-        arena = Arena(self, self._device, self._account, read_limit(limit, name, self._account.capacity))
-        self._arenas[id(arena)] = arena
-        if self._closed:  # By another thread, which may have missed this arena.
-            arena.close()
-        return arena
+        nbytes = read_limit(limit, "DEVMEM_LIMIT" if is_default else "limit", self._account.capacity)
+        return self._own(ContextPool(self, nbytes, is_default=is_default))
+
+    def _new_pinned_pool(self, *, pooling: bool) -> PinnedPool:
+        self._check_open()
+        return self._own(PinnedPool(self._device, pooling=pooling))
+
+    def _own(self, pool: P) -> P:
+        self._pools[id(pool)] = pool
+        if self._closed:  # By another thread, which may have missed this pool.
+            pool.close()
+        return pool
+
+    def _pinned_pool(self) -> PinnedPool:
+        self._check_open()
+        if self._pinned is None:
+            fresh = self._new_pinned_pool(pooling=True)
+            self._pinned = self._pinned or fresh
+        return self._pinned
 
     def _check_open(self) -> None:
-        gate.check_fork()
+        ledger.check_fork()
         if self._closed:
             raise ReleasedError(
                 f"this context on {self.device.id} is closed. devmem.context() makes a new one."
             )
 
-    def _context(self) -> Context:
-        return self
+    def _open_pool(self) -> ContextPool:
+        pool = self._pool._inner
+        return self.pool._inner if pool.closed else pool
 
-    def _has_successor(self) -> bool:
-        return self._closed
-
-    def _open_arena(self) -> Arena:
-        arena = self._pool._arena
-        return self.pool._arena if arena.closed else arena
-
-    def _allocator(self, arena: Arena, lane: Lane | None) -> Allocator:
-        """An allocator that is ordered on `lane`, or by default on the default lane."""
-        self._check_open()
-        origin = self._device.origin(lane or self._device.lane())
-        return Allocator(arena, lane, lambda: self._successor(origin))
-
-    def _successor(self, origin: Any) -> Arena:
+    def _successor(self, origin: Any) -> ContextPool:
+        """The pool that serves an allocator whose own has closed, or is not on the current device."""
         device = self._device
         if self._closed or (device.current_index and device.current_index() != device.index):
-            return Pool._find_context(origin)._open_arena()
-        return self._open_arena()
+            return self._owner.context(origin)._open_pool()
+        return self._open_pool()
 
     @property
     def backend(self) -> str:
@@ -112,7 +196,7 @@ class Context(Source):
     def queue(self) -> Any:
         """The default queue; on CUDA, CuPy's current stream for this device."""
         self._check_open()
-        return self._device.lane().queue
+        return self._device.queue().handle
 
     @property
     def pool(self) -> Pool:
@@ -129,10 +213,27 @@ class Context(Source):
         """Whether `close()` or `release_all()` ended this context."""
         return self._closed
 
+    @overload
+    def pinned(self, shape: Shape, *, label: str | None = ...) -> HostBuffer[np.uint8]: ...
+    @overload
+    def pinned(
+        self, shape: Shape, dtype: type[T] | np.dtype[T], *, label: str | None = ...
+    ) -> HostBuffer[T]: ...
+    @overload
+    def pinned(self, shape: Shape, dtype: DTypeLike, *, label: str | None = ...) -> HostBuffer[Any]: ...
+    def pinned(
+        self, shape: Shape, dtype: DTypeLike = np.uint8, *, label: str | None = None
+    ) -> HostBuffer[Any]:
+        """As `devmem.pinned`, for this context."""
+        pool = self._pinned_pool()
+        pool.refuse_in_capture(pool.find_free_list(None))
+        return new_buffer(HostBuffer, pool, shape, dtype, None, label)
+
     def synchronize(self) -> None:
         """Wait for the work on every queue that devmem was shown; on CUDA, for the whole device."""
         self._check_open()
         self._device.synchronize()
+        holds.release_ended(wait=False)
 
     def close(self) -> None:
         """Finish queued work, and close every buffer and pool here. Closing twice does nothing.
@@ -140,31 +241,32 @@ class Context(Source):
         An adopted native context or queue stays usable by its owner.
         """
         self._shut()
+        damage.raise_any(damage.unraised(self._account))
 
     def _shut(self) -> Callable[[], str | None] | None:
-        if gate.forked:
+        if ledger.forked:
             return None
         self._closed = True
-        self._on_close(self)
-        for weak in self._arenas.valuerefs():
-            if (arena := weak()) is not None:
-                arena.close()
+        self._owner.forget(self)
+        for pool in live_values(self._pools):
+            pool.close()
         if self._device.handle is None:
             return None
         try:
             self._device.synchronize()
         except Exception as error:
-            logger.warning("could not finish the work on %s: %s", self.device.id, error)
-        outstanding(self._account)
+            log.warning("could not finish the work on %s: %s", self.device.id, error)
+        holds.release_ended(wait=False)
+        self._account.pending_frees.outstanding()
         self._account.contexts.pop(id(self), None)
         return self._device.close()
 
     def __enter__(self) -> Self:
-        self._push()
+        enter(self, self._open_pool())
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self._pop(error)
+        leave(self, error)
 
     def __repr__(self) -> str:
         return f"<{'closed ' if self._closed else ''}Context on {self.device.id}>"

@@ -32,8 +32,16 @@ class ForkError(DevmemError, RuntimeError):
     """A device was used in a process forked after its parent had loaded a driver."""
 
 
+class CaptureError(DevmemError, RuntimeError):
+    """The call would ruin a CUDA graph that is being captured. The capture can go on."""
+
+
 class WorkerError(DevmemError, RuntimeError):
     """A worker process died. The message names the signal or the exit code."""
+
+
+class CorruptionError(DevmemError, RuntimeError):
+    """The sanitizer found a write outside a buffer, or to one that was closed."""
 
 
 class LeakError(DevmemError, AssertionError):
@@ -42,3 +50,10 @@ class LeakError(DevmemError, AssertionError):
 
 class LeakWarning(UserWarning):
     """`watch` found a source line whose memory keeps growing."""
+
+
+def fork_error() -> ForkError:
+    return ForkError(
+        "this process was forked after its parent had loaded a GPU driver, and drivers do not "
+        "survive a fork. Use devmem.Workers, or multiprocessing's 'spawn' start method."
+    )

@@ -1,258 +1,161 @@
-"""The books: bytes by device and source line. Written only inside the gate."""
+"""The books: bytes by device and source line. The native counters do the sums, and this keeps their rows."""
 
 from __future__ import annotations
 
+import os
+import threading
+import weakref
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeAlias
 
-from . import capi
-from .gate import COMPILED, gate
-from .places import places
+from .._native.allocation import external_allocations
+from .._native.counters import DeviceTotals, ProcessTotals, SiteTotals
+from .._native.sites import SiteFinder
+from .errors import fork_error
+from .origins import origin_of
+from .pending_frees import PendingFrees
+from .weak import live_values
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from .backend import Meter
-    from .places import Place
+    from .._native.allocation import Allocation, TrackedPool
+    from .._native.sites import CallSite
+    from .backend import DeviceInfo, Meter
+    from .free_lists import QueueFreeList
 
+Line: TypeAlias = tuple[str, int, str]  # The file, the line's number and the function.
+
+KEEPALIVE_ATTRIBUTE = "_devmem_keepalive"
 _LABELS_PER_LINE = 32
 _OTHER_LABELS = "(other labels)"
 _IDLE_LINES = 1024
+_NO_CAP = 1 << 62
 
 
-class Tally:
-    """What one source line holds on one device under one label."""
+class LibraryPinned:
+    """The host memory that a library's own pool has page-locked."""
 
-    def __init__(self, account: Account, place: Place, label: str | None) -> None:
-        self.account = account
-        self.file = place.file
-        self.line = place.line
-        self.function = place.function
-        self.label = label
-        self.listed = True
-        self.zero()
+    def __init__(self) -> None:
+        self.held = self.peak = 0
+        self.by_line: Counter[Line] = Counter()  # All that each line has made the pool fetch.
 
-    def zero(self) -> None:
-        self.users = self.live_count = self.external_count = 0
-        self.live_bytes = self.retained_bytes = self.external_bytes = 0
+    def add(self, line: Line, nbytes: int) -> None:
+        self.held += nbytes
+        self.peak = max(self.peak, self.held)
+        self.by_line[line] += nbytes
 
-    def add(self, nbytes: int) -> None:
-        self.users += 1
-        self.live_count += 1
-        self.live_bytes += nbytes
-        account = self.account
-        account.in_use += nbytes
-        if account.in_use > account.peak:
-            account.peak = account.in_use
-        total = _ledger.in_use = _ledger.in_use + nbytes
-        if total > _ledger.peak:
-            _ledger.peak = total
-        if total + _ledger.external > _ledger.high:
-            _ledger.high = total + _ledger.external
-
-    def retain(self, nbytes: int) -> None:
-        self.live_count -= 1
-        self.live_bytes -= nbytes
-        self.retained_bytes += nbytes
-
-    def remove(self, nbytes: int, retained: bool) -> None:
-        self.users -= 1
-        if retained:
-            self.retained_bytes -= nbytes
-        else:
-            self.live_count -= 1
-            self.live_bytes -= nbytes
-        self.account.in_use -= nbytes
-        _ledger.in_use -= nbytes
-
-    def add_external(self, nbytes: int, count: int) -> None:
-        self.users += count
-        self.external_count += count
-        self.external_bytes += nbytes
-        _ledger.external += nbytes
-        _ledger.high = max(_ledger.high, _ledger.in_use + _ledger.external)
+    def remove(self, nbytes: int) -> None:
+        self.held -= nbytes
 
 
-class Account:
-    """One physical device, shared by every context and pool on it."""
+class Account(DeviceTotals):
+    """One physical device, shared by every context and pool on it. Or the host memory pinned for one."""
 
-    def __init__(self, device_id: str, capacity: int, meter: Meter | None) -> None:
-        self.id = device_id
-        self.capacity = capacity
+    def __init__(self, process: ProcessTotals, info: DeviceInfo, meter: Meter | None, on_host: bool) -> None:
+        super().__init__(process, on_host)
+        self.id, self.name = info.id, info.name
+        self.capacity, self.largest_allocation = info.total_bytes, info.max_alloc_bytes
         self.meter = meter
-        self.in_use = self.peak = self.reserved = 0
-        self.leaked_count = self.driver_allocs = 0
-        self.heaps: dict[Any, None] = {}
+        self.cap = _NO_CAP if process.cap_for is None or on_host else process.cap_for(self.capacity)
+        self.fresh_arrays = self.fresh_array_bytes = 0  # Those that PyOpenCL took straight from the driver.
         self.contexts: dict[object, object] = {}  # For each of devmem's, a key of its native context.
         self.seen_contexts: dict[object, object] = {}
-        self.contexts_made: Counter[str] = Counter()  # By source line.
-        self.departures: list[Any] = []
-        self._lines: dict[tuple[str, int, str], dict[str | None, Tally]] = {}
+        self.contexts_made: Counter[Line] = Counter()
+        # What `install()` has seen of the library's own pools: the most that they held, the bytes that each
+        # line made them fetch, and the sizes of their large blocks by address.
+        self.library_peak = 0
+        self.library_growth: Counter[Line] = Counter()
+        self.library_blocks: dict[int, int] = {}
+        # The large requests that are inside CuPy's pool right now. It counts them before the driver agrees.
+        self.library_pending = 0
+        self.library_pinned = LibraryPinned()
+        self.pending_frees = PendingFrees()
+        self.growing = threading.RLock()  # Keeps two threads from growing into the same room.
+        self._lines: dict[Line, dict[str | None, SiteTotals]] = {}
         self._prune_at = _IDLE_LINES
+
+    def room_under_cap(self) -> int:
+        """What `devmem run --limit` still allows."""
+        return self.cap - self.reserved - self.external
 
     def context_count(self) -> int:
         """devmem's contexts, and the native ones that `install()` sees and devmem has not adopted."""
-        return len(self.contexts) + len(set(self.seen_contexts.values()) - set(self.contexts.values()))
+        ours, seen = dict(self.contexts), dict(self.seen_contexts)
+        return len(ours) + len(set(seen.values()) - set(ours.values()))
 
     def count_context(self) -> None:
-        line = str(places.user())
-        self.contexts_made[line if len(self.contexts_made) < _IDLE_LINES else "other lines"] += 1
+        line = self.process.sites.user().key
+        self.contexts_made[line if len(self.contexts_made) < _IDLE_LINES else ("other lines", 0, "")] += 1
 
-    def held_at(self, place: Place) -> int:
-        rows = self._lines.get(place.key, {})
-        return sum([row.live_bytes + row.retained_bytes + row.external_bytes for row in list(rows.values())])
+    def held_at(self, line: Line) -> int:
+        return sum([row.nbytes for row in list(self._lines.get(line, {}).values())])
 
-    def cached_tally(self, place: Place, label: str | None) -> Tally | None:
-        tally: Tally | None = place.tally
-        if tally is not None and tally.account is self and tally.label is label and tally.listed:
-            return tally
-        return None
-
-    def tally(self, place: Place, label: str | None) -> Tally:
-        tally = self.cached_tally(place, label)
-        if tally is None:
-            tally = place.tally = self._look_up(place, label)
-        return tally
-
-    def _look_up(self, place: Place, label: str | None) -> Tally:
+    def site_totals(self, site: CallSite, label: str | None) -> SiteTotals:
         if len(self._lines) >= self._prune_at:
-            self._lines = {key: rows for key, rows in self._lines.items() if _prune(rows)}
+            self._lines = {line: rows for line, rows in dict(self._lines).items() if _prune(rows)}
             self._prune_at = 2 * len(self._lines) + _IDLE_LINES
-        rows = self._lines.setdefault(place.key, {})
+        rows = self._lines.setdefault(site.key, {})
         if label not in rows and len(rows) >= _LABELS_PER_LINE and _prune(rows) >= _LABELS_PER_LINE:
             label = _OTHER_LABELS
-        if label not in rows:
-            rows[label] = Tally(self, place, label)
-        rows[label].listed = True
-        return rows[label]
-
-    def tallies(self) -> list[Tally]:
-        return [tally for rows in list(self._lines.values()) for tally in list(rows.values())]
+        return rows.get(label) or rows.setdefault(label, SiteTotals(self, site.key, label))
 
 
-def _prune(rows: dict[str | None, Tally]) -> int:
+def _prune(rows: dict[str | None, SiteTotals]) -> int:
     """Drop the rows that hold nothing, and return how many remain."""
-    for label, tally in list(rows.items()):
-        if not tally.users:
-            tally.listed = False
-            del rows[label]
+    for label, row in dict(rows).items():
+        if not row.count:
+            row.forgotten = True
+            rows.pop(label, None)
     return len(rows)
 
 
-class Sighting:
-    """An allocation that a library made by itself. It is on the books until `token` dies or `end()`."""
-
-    def __init__(self, account: Account, nbytes: int, token: object) -> None:
-        self.account = account
-        self.nbytes = nbytes
-        self.place = places.user()
-        self.serial = _ledger.serial = _ledger.serial + 1
-        self.tally: Tally | None = None
-        self.hold: Any = capi.weak(token, self)
-        tally = self.account.cached_tally(self.place, None)
-        if COMPILED and not gate.busy and tally is not None:
-            self._enter(tally)
-        else:
-            gate.submit(self, True)
-        if _ledger.observer is not None:
-            _ledger.observe(self.place)
-
-    def __call__(self, dead: object) -> None:
-        self.end()
-
-    def end(self) -> None:
-        self.hold = None
-        if COMPILED and not gate.busy:
-            self.settle()
-        elif not capi.is_finalizing():
-            gate.submit(self, False)
-
-    def settle(self) -> None:
-        alive = self.hold is not None and self.hold() is not None
-        if self not in _ledger.sightings:
-            if alive:
-                self._enter(self.account.tally(self.place, None))
-        elif not alive and self.tally is not None:
-            del _ledger.sightings[self]
-            self.tally.add_external(-self.nbytes, -1)
-
-    def _enter(self, tally: Tally) -> None:
-        self.tally = tally
-        _ledger.sightings[self] = None
-        tally.add_external(self.nbytes, 1)
-
-
-class Gauge:
-    """The most bytes held at once (live, retained and external) between two readings."""
-
+class Ledger(ProcessTotals):
     def __init__(self) -> None:
-        self.high = 0
-        gate.run(_ledger.attach, self)
-
-    def read(self) -> int:
-        return gate.run(_ledger.read, self)
-
-    def close(self) -> None:
-        _ledger.gauges.pop(self, None)
-
-
-class Ledger:
-    def __init__(self) -> None:
+        super().__init__(SiteFinder(origin_of))
         self.accounts: dict[str, Account] = {}
-        self.sightings: dict[Sighting, None] = {}
-        self.gauges: dict[Gauge, None] = {}
-        self.in_use = self.peak = self.external = self.high = self.serial = 0
-        # Told of an allocation at a place, it returns how many more may pass there before it is told again.
-        self.observer: Callable[[Place], int] | None = None
+        self.pinned_accounts: dict[str, Account] = {}  # By the id of the device.
+        self.driver_loaded = False
+        # Classes whose objects may have `KEEPALIVE_ATTRIBUTE`, and hide it from the cycle collector.
+        self.opaque_holders: set[type] = set()
+        self.on_failure: Callable[[Account, int, str], None] | None = None
+        self._pools: weakref.WeakValueDictionary[int, TrackedPool[QueueFreeList]] = (
+            weakref.WeakValueDictionary()
+        )
 
-    def observe(self, place: Place) -> None:
-        place.countdown -= 1
-        if place.countdown <= 0 and self.observer is not None and not gate.entered():
-            place.countdown = self.observer(place)
+    def check_fork(self) -> None:
+        if self.forked:
+            raise fork_error()
 
-    def account(self, device_id: str, capacity: int, meter: Meter | None) -> Account:
-        known = self.accounts.get(device_id)
-        return known or self.accounts.setdefault(device_id, Account(device_id, capacity, meter))
+    def note_failure(self, account: Account, nbytes: int, message: str = "") -> None:
+        if self.on_failure is not None:
+            self.on_failure(account, nbytes, message)
 
-    def attach(self, gauge: Gauge) -> None:
-        self.read(gauge)
-        self.gauges[gauge] = None
+    def account(self, info: DeviceInfo, meter: Meter | None) -> Account:
+        known = self.accounts.get(info.id)
+        return known or self.accounts.setdefault(info.id, Account(self, info, meter, False))
 
-    def read(self, gauge: Gauge) -> int:
-        for each in list(self.gauges):
-            each.high = max(each.high, self.high)
-        high = gauge.high
-        gauge.high = self.high = self.in_use + self.external
-        return high
+    def pinned_account(self, device_id: str, host: DeviceInfo) -> Account:
+        return self.pinned_accounts.setdefault(device_id, Account(self, host, None, True))
 
-    def heaps(self) -> list[Any]:
-        return [heap for account in list(self.accounts.values()) for heap in list(account.heaps)]
+    def all_accounts(self) -> list[Account]:
+        return [*self.accounts.values(), *self.pinned_accounts.values()]
 
-    def leases(self) -> list[Any]:
-        """Every lease that holds memory. Unlike the tallies, this costs a step for each buffer."""
-        return [lease for heap in self.heaps() for lease in heap.leases()]
+    def add_pool(self, pool: TrackedPool[QueueFreeList]) -> None:
+        self._pools[id(pool)] = pool
 
-    def audit(self) -> None:
-        """Catch up with objects whose finalizer an interrupt cut short."""
-        for entry in self.leases() + list(self.sightings):
-            entry.settle()
+    def pools(self, account: Account | None = None) -> list[TrackedPool[QueueFreeList]]:
+        """The pools of one device, or of all."""
+        return [pool for pool in live_values(self._pools) if account is None or pool.totals is account]
 
-    def repair(self) -> None:
-        """Count everything again from the facts that a single assignment changes."""
-        self.in_use = self.external = 0
-        for account in list(self.accounts.values()):
-            account.in_use = account.reserved = 0
-            for tally in account.tallies():
-                tally.zero()
-        for heap in self.heaps():
-            heap.rebuild()
-        for lease in self.leases():
-            lease.recount()
-        for sighting in list(self.sightings):
-            assert sighting.tally is not None
-            sighting.tally.add_external(sighting.nbytes, 1)
-        self.audit()
+    def allocations(self) -> list[Allocation]:
+        """Every allocation from a pool, and every external one. Unlike the totals, this costs a step each."""
+        return [each for pool in self.pools() for each in pool.allocations()] + external_allocations(self)
+
+    def _after_fork(self) -> None:
+        self.forked = self.driver_loaded
 
 
-ledger = _ledger = Ledger()  # Compiled, the second name is a C variable.
-gate.repair = _ledger.repair
+ledger = Ledger()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=ledger._after_fork)

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from .gate import gate
-from .sizes import parse_size
-from .source import Source
-from .supply import trim_heaps
+from .allocating import Allocating
+from .context import enter, leave
+from .ledger import ledger
+from .pool_policy import trim_pools
+from .registry import Registry
+from .sanitizer import damage
+from .sizes import read_limit
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from .arena import Arena
-    from .context import Context
+    from .context import Context, ContextPool
     from .sizes import Size
 
 
-class Pool(Source):
+class Pool(Allocating):
     """Device memory that is kept for reuse, under an optional limit.
 
     `context` defaults to the current one. ``with pool:`` makes the pool current. On exit, unless it is a
@@ -26,31 +28,19 @@ class Pool(Source):
     Raises `InvalidSizeError` for a bad `limit`, and `ReleasedError` for a closed context.
     """
 
-    _find_context: ClassVar[Callable[[Any], Context]]  # The registry's `context()`.
-
     def __init__(self, context: Context | None = None, *, limit: Size | None = None) -> None:
-        self._arena = Pool._find_context(context)._new_arena(limit, "limit")
-        self._is_default = False
-        self._entries: list[None] = []
+        self._inner = registry.context(context)._new_pool(limit, is_default=False)
         # Nobody can allocate from a dropped pool, so what it caches would be lost.
-        weakref.finalize(self, self._arena.stop_caching, False).atexit = False
+        weakref.finalize(self, self._inner.stop_caching).atexit = False
 
     @classmethod
-    def _default(cls, arena: Arena) -> Self:
+    def _over(cls, inner: ContextPool) -> Self:
         pool = cls.__new__(cls)
-        pool._arena, pool._is_default, pool._entries = arena, True, []
+        pool._inner = inner
         return pool
 
-    def _context(self) -> Context:
-        context: Context = self._arena.context
-        return context
-
-    def _has_successor(self) -> bool:
-        # Inside its `with` block, serving from elsewhere would drop its limit. A task may outlive the block.
-        return self.closed and (self._is_default or not self._entries)
-
-    def _open_arena(self) -> Arena:
-        return self._arena
+    def _open_pool(self) -> ContextPool:
+        return self._inner
 
     @property
     def limit(self) -> int:
@@ -59,20 +49,20 @@ class Pool(Source):
         Set it to bytes, to a string such as ``"512MiB"`` or ``"50%"``, or to None for the device's size.
         Lowering it gives cached memory back and leaves open buffers alone.
         """
-        return self._arena.heap.limit
+        return self._inner.limit
 
     @limit.setter
     def limit(self, limit: Size | None) -> None:
-        self._arena.supply.check_open()
-        heap = self._arena.heap
-        heap.limit = read_limit(limit, "limit", heap.account.capacity)
-        if heap.reserved > heap.limit:
+        inner = self._inner
+        inner.check_open()
+        inner.set_limit(read_limit(limit, "limit", inner.account.capacity))
+        if inner.reserved > inner.limit:
             self.trim()
 
     @property
     def closed(self) -> bool:
         """Whether the pool was closed. Allocating from it then raises `ReleasedError`."""
-        return self._arena.closed
+        return self._inner.closed
 
     @property
     def allocator(self) -> Callable[[int], Any]:
@@ -81,37 +71,45 @@ class Pool(Source):
         The arrays own their memory and never count as leaked. For another device, or once the pool
         has closed, the default pool serves. Its `OutOfMemoryError` is also the library's own.
         """
-        return self._context()._allocator(self._arena, None)
+        return self._inner.allocator(None)
 
     def trim(self) -> int:
         """Give every idle segment back to the driver, and return their bytes."""
-        return trim_heaps([self._arena.heap])
+        return trim_pools([self._inner])
 
     def close(self) -> None:
         """Close the pool's buffers and give its memory back. Closing twice does nothing.
 
         Memory under a handle or a library's array is retained, and goes back when that goes.
         """
-        self._arena.close()
-        if not gate.forked:
-            self._arena.supply.await_departures()
+        self._inner.close()
+        if not ledger.forked:
+            self._inner.wait_for_frees()
+            damage.raise_any(damage.unraised(self._inner.account) if self._inner.quarantine else ())
 
     def __enter__(self) -> Self:
-        self._push()
-        self._entries.append(None)
+        enter(self, self._inner)
+        self._inner.entries.append(None)
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         try:
-            self._pop(error)
+            self._leave(error)
         finally:
-            self._entries.pop()
-            if not self._entries and not self._is_default:
+            if not self._inner.entries and not self._inner.is_default:
                 self.close()
 
+    def _leave(self, error: object) -> None:
+        """Stop being current, and stay open."""
+        try:
+            leave(self, error)
+        finally:
+            self._inner.entries.pop()
+
     def __repr__(self) -> str:
-        return f"<{'closed ' if self.closed else ''}Pool on {self._arena.heap.account.id}>"
+        return f"<{'closed ' if self.closed else ''}Pool on {self._inner.account.id}>"
 
 
-def read_limit(limit: Size | None, name: str, capacity: int) -> int:
-    return capacity if limit is None else parse_size(limit, name, total=capacity)
+# A `Pool` asks the registry for its context, and each context that the registry opens needs a `Pool`.
+# Making the registry here, with the class as an argument, keeps that loop out of the imports.
+registry = Registry(Pool._over)

@@ -5,24 +5,40 @@ from __future__ import annotations
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from .places import describe
-from .sizes import format_bytes, plural
+from .._native.sites import describe
+from .ledger import ledger
+from .units import format_bytes, plural
 
 if TYPE_CHECKING:
-    from .heap import Heap
+    from .._native.allocation import Allocation, TrackedPool
+    from .._native.block_pool import Segment
+    from .backend import MemorySource
+    from .free_lists import QueueFreeList
+    from .ledger import Account, Line
 
-_HOLDERS = 5
+_LINES_SHOWN = 5
 
 
-def explain_shortage(heap: Heap, nbytes: int, limit: int | None) -> str:
-    """`limit` is the pool's, if that is what refused the request."""
-    account, largest = heap.account, heap.device.info.max_alloc_bytes
+def explain_shortage(
+    pool: TrackedPool[QueueFreeList],
+    account: Account,
+    source: MemorySource,
+    nbytes: int,
+    largest: int,
+    *,
+    over_limit: bool,
+) -> str:
+    """`largest` is the device's largest allocation. `over_limit` says that the pool's own limit refused."""
     capacity = format_bytes(account.capacity)
     advice = "Close buffers you no longer need, or call devmem.why() to see what holds them."
-    if nbytes > min(account.capacity if limit is None else limit, largest):
+    can_never_fit = nbytes > min(pool.limit if over_limit else account.capacity, largest)
+    if can_never_fit:
         advice = "Work on it in pieces, as devmem.batches() does."
-    if limit is not None:
-        reason = f"{format_bytes(heap.in_use)} of the {format_bytes(limit)} limit is in use"
+    if over_limit:
+        guard_bytes = sum(each.extent - each.nbytes for each in pool.allocations())
+        reason = (
+            f"{format_bytes(pool.in_use - guard_bytes)} of the {format_bytes(pool.limit)} limit is in use"
+        )
         advice += " Pool.limit or DEVMEM_LIMIT sets the limit."
     elif nbytes > largest:
         reason = f"the largest single allocation on this {capacity} device is {format_bytes(largest)}"
@@ -31,27 +47,72 @@ def explain_shortage(heap: Heap, nbytes: int, limit: int | None) -> str:
     else:
         reason = f"the driver is full, with {format_bytes(account.in_use)} of {capacity} in use by devmem"
         advice += " Other libraries or processes may hold the rest."
-    if heap.reserved - heap.in_use >= nbytes:
-        reason += f", and the {format_bytes(heap.reserved - heap.in_use)} that is free is in smaller pieces"
-    head = f"cannot allocate {format_bytes(nbytes)} on {account.id}: {reason}."
-    return "\n".join([head, *_largest_holders(heap, limit is not None), advice])
-
-
-def _largest_holders(heap: Heap, pool_only: bool) -> list[str]:
-    if pool_only:
-        rows = [(lease.tally, lease.nbytes, 1) for lease in heap.leases() if lease.tally is not None]
+    if over_limit:
+        allocations = pool.allocations()
+        rows = [(each.site.key, each.nbytes, 1) for each in allocations]
+        is_fragmented = pool.in_use + nbytes <= pool.limit
     else:
-        rows = [
-            (tally, tally.live_bytes + tally.retained_bytes + tally.external_bytes, tally.users)
-            for tally in heap.account.tallies()
-        ]
-    sizes: Counter[tuple[str, int, str]] = Counter()
-    counts: Counter[tuple[str, int, str]] = Counter()
-    for tally, nbytes, count in rows:
-        sizes[tally.file, tally.line, tally.function] += nbytes
-        counts[tally.file, tally.line, tally.function] += count
+        allocations = [each for other in ledger.pools(account) for each in other.allocations()]
+        rows = _device_rows(account)
+        is_fragmented = account.in_use + nbytes <= account.capacity < account.reserved + nbytes
+        is_fragmented |= account.reserved - account.in_use >= nbytes
+    head = f"cannot allocate {format_bytes(nbytes)} on {account.id}: {reason}."
+    pinned = _pinned(allocations) if is_fragmented and not can_never_fit else []
+    libraries = [
+        f"{each.library} holds {format_bytes(each.in_use)} and caches {format_bytes(each.cached)}."
+        for each in ([] if over_limit else source.library_pools())
+        if each.device_id == account.id
+    ]
+    return "\n".join([head, *_largest_holders(rows), *libraries, *pinned, advice])
+
+
+def explain_cap(account: Account, nbytes: int) -> str:
+    in_use, cap = format_bytes(account.in_use + account.external), format_bytes(account.cap)
+    return "\n".join([
+        f"cannot allocate {format_bytes(nbytes)} on {account.id}: {in_use} of the {cap} limit is in use.",
+        *_largest_holders(_device_rows(account)),
+        "Free what you no longer need, or raise the --limit of devmem run.",
+    ])  # fmt: skip
+
+
+def _device_rows(account: Account) -> list[tuple[Line, int, int]]:
+    return [(row.key, row.total_bytes, row.total_count) for row in account.read().sites]
+
+
+def _largest_holders(rows: list[tuple[Line, int, int]]) -> list[str]:
+    sizes: Counter[Line] = Counter()
+    counts: Counter[Line] = Counter()
+    for line, nbytes, count in rows:
+        sizes[line] += nbytes
+        counts[line] += count
     return [
         f"  {format_bytes(nbytes)} in {plural(counts[line], 'buffer')}  {describe(*line)}"
-        for line, nbytes in sizes.most_common(_HOLDERS)
+        for line, nbytes in sizes.most_common(_LINES_SHOWN)
         if nbytes
+    ]
+
+
+def _pinned(allocations: list[Allocation]) -> list[str]:
+    """Says how much free memory shares a segment with a buffer, and names those buffers' lines."""
+    members: dict[Segment, list[Allocation]] = {}
+    for each in allocations:
+        if (segment := each.segment) is not None:
+            members.setdefault(segment, []).append(each)
+    total = 0
+    by_line: Counter[Line] = Counter()
+    for segment, users in members.items():
+        free = segment.size - sum(each.block_size for each in users)
+        total += free
+        by_line.update(dict.fromkeys([each.site.key for each in users], free))
+    if not total:
+        return []
+    return [
+        f"Another {format_bytes(total)} is free but pinned: it lies in smaller pieces, in segments that "
+        "cannot go back to the driver while these lines use a part of them.",
+        *[
+            f"  {format_bytes(free)} pinned by {describe(*line)}"
+            for line, free in by_line.most_common(_LINES_SHOWN)
+            if free
+        ],
+        "Allocate long-lived buffers before the temporary ones, or from a Pool of their own.",
     ]

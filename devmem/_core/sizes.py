@@ -1,16 +1,16 @@
-"""Sizes as people write and read them, and the likely cause of an impossible one."""
+"""Sizes and shapes as people write them, and the likely cause of an impossible one."""
 
 from __future__ import annotations
 
 import math
 import operator
 import re
-from fractions import Fraction
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias
 
 import numpy as np
 
 from .errors import InvalidSizeError
+from .units import PREFIXES
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -21,29 +21,10 @@ Shape: TypeAlias = "SupportsIndex | Sequence[SupportsIndex]"
 Size: TypeAlias = "SupportsIndex | str"
 
 MAX_BYTES = 1 << 48
-_PREFIXES = "kmgtpe"
 _SIZE = re.compile(
     r"(?P<number>(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e\+?\d{1,2})?)\s*"
     r"(?:(?P<percent>%)|(?P<prefix>[kmgtp])(?P<suffix>ib|i|b)?|b|bytes?)?"
 )
-
-
-def format_bytes(nbytes: float, *, signed: bool = False) -> str:
-    """Write a size in binary units, such as ``48.0 MiB``."""
-    sign = "-" if nbytes < 0 else "+" if signed else ""
-    value = abs(nbytes)
-    if value < 1024:
-        return f"{sign}{value:.0f} B"
-    for prefix in _PREFIXES.upper():
-        value /= 1024
-        if round(value, 1) < 1024 or prefix == "E":
-            break
-    return f"{sign}{value:.1f} {prefix}iB"
-
-
-def plural(count: int, noun: str) -> str:
-    """Write a count with its noun, such as ``12 buffers``."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def parse_size(size: Size, name: str, *, total: int | None = None) -> int:
@@ -56,12 +37,18 @@ def parse_size(size: Size, name: str, *, total: int | None = None) -> int:
     return nbytes
 
 
+def read_limit(limit: Size | None, name: str, capacity: int) -> int:
+    return capacity if limit is None else parse_size(limit, name, total=capacity)
+
+
 def _parse_text(text: str, name: str, total: int | None) -> int:
     # Quotes reach us from `set X="2GB"` on Windows and from Docker's env files.
     match = _SIZE.fullmatch(text.strip().strip("'\"").strip().lower()) if len(text) < 100 else None
     if match is None or (match["percent"] and total is None):
         examples = "'512MiB' or '2 GB'" if total is None else "'512MiB', '2 GB' or '50%'"
         raise InvalidSizeError(f"cannot read {name}={text!r} as a size. Write it like {examples}.")
+    from fractions import Fraction  # Here, as it is slow to import.
+
     number = Fraction(match["number"])
     if match["percent"] and total is not None:
         if number > 100:
@@ -69,7 +56,7 @@ def _parse_text(text: str, name: str, total: int | None) -> int:
         return int(number * total / 100)
     if match["prefix"]:
         base = 1000 if match["suffix"] == "b" else 1024
-        return int(number * base ** (_PREFIXES.index(match["prefix"]) + 1))
+        return int(number * base ** (PREFIXES.index(match["prefix"]) + 1))
     if number.denominator != 1:
         raise InvalidSizeError(f"{name}={text!r} is not a whole number of bytes. Add a unit, such as GiB.")
     return int(number)
@@ -96,7 +83,9 @@ def device_dtype(dtype: DTypeLike) -> np.dtype[Any]:
         raise TypeError(f"dtype {result} holds Python objects, which a device cannot. Use a numeric dtype.")
     if not result.itemsize:  # NumPy gives a bare "S" or "U" room for one character.
         result = np.empty(0, result).dtype
-    return result if result.isnative else result.newbyteorder("=")
+    # `isnative` would not do: it overlooks the byte order of a field that is itself an array.
+    native = result.newbyteorder("=") if result.kind == "V" or not result.isnative else result
+    return result if native == result else native
 
 
 def layout(shape: Any, dtype: DTypeLike) -> tuple[tuple[int, ...], np.dtype[Any], int]:

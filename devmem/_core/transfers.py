@@ -1,81 +1,166 @@
-"""Moves bytes in and out of a lease, behind all the work that may be queued on it."""
+"""Moves bytes in and out of a buffer, behind all the work that may be queued on it."""
 
 from __future__ import annotations
 
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from . import ordering
+from .backend import Region
+from .errors import CaptureError
+from .flights import Flight, follow_transfers
+
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from numpy.typing import NDArray
 
-    from .backend import Lane
-    from .lease import Lease
+    from .._native.buffer import BufferBase
+    from .backend import Device
+    from .queues import Queue
 
 _CHUNK = 64 << 20
 _MAX_FILL = 1 << 30  # NVIDIA's OpenCL fills wrongly from 2**31 bytes, so copies do the rest.
-_SEED = 16 << 10
+_MAX_STEPS = 64  # The most copies into which an overlapping one is cut.
 
 
-def _ready(lease: Lease) -> tuple[Lane, Any]:
-    """The lease's lane, put behind its other lanes, and a grip that keeps the memory for this call."""
-    lane = lease.check()
-    grip = lease.pin()
-    for other in list(lease.others or ()):
-        lane.follow(other)
+def ready(buffer: BufferBase, device: Device, queue: Queue | None = None) -> Region:
+    """A buffer's bytes, with `queue` or else its own put behind all the work on them.
+
+    The region's handle keeps the memory, even if another thread closes the buffer.
+    """
+    handle, allocation = buffer._handle().get(), buffer._allocation
+    own = ordering.own_queue(allocation)
+    # Work that ran at once, on the buffer's own queue, would be missing from each replay of a graph.
+    if queue is None and (queue := device.capturing_queue()) is not None:
+        ordering.note(allocation, queue)
+    queue = queue or own
+    ordering.follow_others(allocation, queue)
+    follow_transfers(allocation, queue)
     # Until a handle is given out, an out-of-order queue holds only our own work, which is ordered.
-    if lease.exposed:
-        lane.follow(lane)
-    return lane, grip
+    if queue is not own or allocation.exposed:
+        queue.follow(own)
+    return Region(device.address_space, queue, handle, buffer._offset, buffer.nbytes, allocation)
 
 
-def upload(lease: Lease, offset: int, host: NDArray[np.uint8]) -> None:
-    lane, grip = _ready(lease)
+def upload(target: Region, offset: int, host: NDArray[np.uint8]) -> None:
     if host.size:
-        lane.upload(grip.handle, offset, host)
+        target.queue.upload(target.handle, target.offset + offset, host)
 
 
-def download(lease: Lease, offset: int, host: NDArray[np.uint8]) -> None:
-    lane, grip = _ready(lease)
+def download(source: Region, offset: int, host: NDArray[np.uint8]) -> None:
     if host.size:
-        lane.download(host, grip.handle, offset)
+        source.queue.download(host, source.handle, source.offset + offset)
 
 
-def fill(lease: Lease, pattern: bytes) -> None:
-    """Repeat `pattern` over the lease. Where the driver cannot, copies double it: no kernel is built."""
-    lane, grip = _ready(lease)
-    if not lease.nbytes:
+def start_upload(
+    target: Region, host: NDArray[np.uint8], stage: Callable[[int], NDArray[np.uint8]]
+) -> Flight:
+    """`stage(nbytes)` gives pinned memory, for a host array that the driver would make us wait for."""
+    queue = target.queue
+    queue.check_host_access()
+    if host.size and not queue.copies_without_waiting(host):
+        staged = stage(host.size)
+        staged[:] = host
+        host = staged
+    flight = Flight(queue, target.allocation, (target.handle, host))
+    flight.start(lambda: queue.start_upload(target.handle, target.offset, host) if host.size else None)
+    return flight
+
+
+def start_download(
+    source: Region, host: NDArray[np.uint8], stage: Callable[[int], NDArray[np.uint8]]
+) -> Flight:
+    """As `start_upload`. Staged bytes reach `host` when the flight lands."""
+    queue = source.queue
+    queue.check_host_access()
+    into = stage(host.size) if host.size and not queue.copies_without_waiting(host) else host
+    on_landing = None if into is host else partial(np.copyto, host, into)
+    flight = Flight(queue, source.allocation, (source.handle, into), on_landing)
+    flight.start(lambda: queue.start_download(into, source.handle, source.offset) if host.size else None)
+    return flight
+
+
+def fill(target: Region, pattern: bytes, max_pattern: int) -> None:
+    """Repeat `pattern` over a region. Where the driver cannot, copies double it: no kernel is built."""
+    _, queue, handle, offset, nbytes, _ = target
+    if not nbytes:
         return
     while not len(pattern) % 2 and pattern[: len(pattern) // 2] == pattern[len(pattern) // 2 :]:
         pattern = pattern[: len(pattern) // 2]
     if len(set(pattern)) == 1:
         pattern = pattern[:1]
-    if len(pattern) <= lease.heap.device.max_pattern and len(pattern).bit_count() == 1:
-        done = min(lease.nbytes, _MAX_FILL)
-        lane.fill(grip.handle, pattern, done)
+    if len(pattern) <= max_pattern and len(pattern).bit_count() == 1 and not offset % len(pattern):
+        done = min(nbytes, _MAX_FILL)
+        queue.fill(handle, offset, pattern, done)
     else:
-        seed = pattern * max(min(lease.nbytes, _SEED) // len(pattern), 1)
-        done = len(seed)
-        lane.seed(grip.handle, np.frombuffer(seed, np.uint8))
-    while done < lease.nbytes:
-        count = min(done, lease.nbytes - done)
-        lane.copy(grip.handle, done, grip.handle, count)
+        done = queue.seed(handle, offset, pattern, nbytes)
+    while done < nbytes:
+        count = min(done, nbytes - done)
+        queue.copy(handle, offset + done, handle, offset, count)
         done += count
 
 
-def copy(target: Lease, source: Lease) -> None:
-    lane, into = _ready(target)
-    source_lane, out_of = _ready(source)
-    if target is source or not target.nbytes:
+def copy(target: Region, source: Region, scratch: Callable[[int], Region | None]) -> None:
+    """Copy on the target's queue if that can reach the source, and otherwise through the host.
+
+    `scratch(nbytes)` gives device memory on that queue for an overlapping copy, or None if there is no room.
+    """
+    queue, nbytes = target.queue, target.nbytes
+    if not nbytes:
         return
-    if target.heap.device.reaches(source.heap.device):
-        source.use(lane)
-        lane.copy(into.handle, 0, out_of.handle, target.nbytes)
-        if source_lane is not lane:  # A kernel queued on the source next must not overtake the copy.
-            source_lane.follow(lane)
+    if target.address_space != source.address_space:
+        _copy_through_host(target, source, backwards=False)
         return
-    chunk = np.empty(min(target.nbytes, _CHUNK), np.uint8)
-    for offset in range(0, target.nbytes, _CHUNK):
-        part = chunk[: target.nbytes - offset]
-        source_lane.download(part, out_of.handle, offset)
-        lane.upload(into.handle, offset, part)
+    if source.allocation is not None:
+        ordering.note(source.allocation, queue)
+    if source.queue is not queue:
+        queue.follow(source.queue)
+    shift = _shift(target, source)
+    if shift is None or abs(shift) >= nbytes:
+        queue.copy(target.handle, target.offset, source.handle, source.offset, nbytes)
+    elif shift:
+        _copy_overlapping(target, source, shift, scratch)
+    if source.queue is not queue:  # A kernel queued on the source next must not overtake the copy.
+        with suppress(CaptureError):  # The copy went into a graph, and has not run.
+            source.queue.follow(queue)
+
+
+def _shift(target: Region, source: Region) -> int | None:
+    """How many bytes the target lies after the source. None if they cannot overlap."""
+    if source.allocation is not None and source.allocation is not target.allocation:
+        return None
+    distance = target.queue.distance(target.handle, source.handle)
+    return None if distance is None else distance + target.offset - source.offset
+
+
+def _pieces(nbytes: int, step: int, backwards: bool) -> list[tuple[int, int]]:
+    """The start and length of each piece. A move to higher addresses must begin at the end."""
+    pieces = [(start, min(step, nbytes - start)) for start in range(0, nbytes, step)]
+    return pieces[::-1] if backwards else pieces
+
+
+def _copy_overlapping(
+    target: Region, source: Region, shift: int, scratch: Callable[[int], Region | None]
+) -> None:
+    """Neither driver allows the two sides of one copy to overlap."""
+    queue, nbytes = target.queue, target.nbytes
+    if abs(shift) * _MAX_STEPS >= nbytes:
+        for start, count in _pieces(nbytes, abs(shift), shift > 0):
+            queue.copy(target.handle, target.offset + start, source.handle, source.offset + start, count)
+    elif (spare := scratch(min(nbytes, _CHUNK))) is not None:
+        for start, count in _pieces(nbytes, _CHUNK, shift > 0):
+            queue.copy(spare.handle, 0, source.handle, source.offset + start, count)
+            queue.copy(target.handle, target.offset + start, spare.handle, 0, count)
+    else:
+        _copy_through_host(target, source._replace(queue=queue), backwards=shift > 0)
+
+
+def _copy_through_host(target: Region, source: Region, *, backwards: bool) -> None:
+    chunk: NDArray[Any] = np.empty(min(target.nbytes, _CHUNK), np.uint8)
+    for start, count in _pieces(target.nbytes, _CHUNK, backwards):
+        download(source, start, chunk[:count])
+        upload(target, start, chunk[:count])

@@ -6,23 +6,23 @@ import gc
 import warnings
 from collections import Counter
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from .._core import leaks
 from .._core.errors import LeakError, LeakWarning
-from .._core.gate import gate
 from .._core.ledger import ledger
-from .._core.sizes import format_bytes, parse_size, plural
+from .._core.sizes import parse_size
+from .._core.units import format_bytes, plural
 from .growth import Trends
 from .holders import allocations, explain
 from .snapshot import books
+from .untracked import Readings
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator
 
-    from .._core.lease import Lease
     from .._core.sizes import Size
-    from .growth import Line
+    from .._native.allocation import Allocation
 
 T = TypeVar("T")
 
@@ -32,24 +32,26 @@ _LINES_SHOWN = 5
 def watch(iterable: Iterable[T], *, max_growth: Size | None = None) -> Iterator[T]:
     """Yield the items, and look at device memory after each one.
 
-    Emits one `LeakWarning` for each source line that keeps growing. Raises `LeakError` once memory has
-    grown by more than `max_growth` (bytes, or a string such as ``"64MiB"``) since the first iteration ended.
+    Emits one `LeakWarning` for each source line that keeps growing, and one if the libraries' pools or
+    untracked memory do. Raises `LeakError` once memory has grown by more than `max_growth` (bytes, or a
+    string such as ``"64MiB"``) since the first iteration ended.
     """
     allowed = None if max_growth is None else parse_size(max_growth, "max_growth")
     return _watch(iter(iterable), allowed)
 
 
 def _watch(items: Iterator[T], allowed: int | None) -> Iterator[T]:
-    trends, first, count = Trends(), None, 0
-    warned: set[Line] = set()
+    trends, readings, first, count = Trends(), Readings(), None, 0
+    warned: set[str] = set()
     for item in items:
         yield item
         del item  # Or a buffer that the loop has dropped would stay for one more iteration.
         now, count = books(), count + 1
         first = first or now
-        for growth in trends.add(now):
-            if growth.line not in warned:
-                warned.add(growth.line)
+        readings.update(now, fresh=False)
+        for growth in trends.add(now, readings.total()):
+            if growth.subject not in warned:
+                warned.add(growth.subject)
                 text = f"{growth.text('iteration')}. Call devmem.why() to see what holds it."
                 warnings.warn(text, LeakWarning, stacklevel=2)
         if allowed is not None and now._held() - first._held() > allowed:
@@ -69,18 +71,19 @@ def no_leaks() -> Iterator[None]:
     """A ``with`` block that raises `LeakError` if memory allocated inside, by any thread, is not given back.
 
     That is memory still held at the end, and buffers that only a finalizer reclaimed. It closes nothing,
-    and an exception from the block passes through unchecked.
+    and an exception from the block passes through unchecked. It sees what CuPy and PyOpenCL allocate by
+    themselves only under `install()`.
     """
     start = ledger.serial
     sizes: Counter[str] = Counter()
     counts: Counter[str] = Counter()
 
-    def note(lease: Lease) -> None:
-        if lease.serial > start:
-            sizes[str(lease.place)] += lease.nbytes
-            counts[str(lease.place)] += 1
+    def note(allocation: Allocation) -> None:
+        if allocation.serial > start:
+            sizes[str(allocation.site)] += allocation.nbytes
+            counts[str(allocation.site)] += 1
 
-    def held() -> list[Any]:
+    def held() -> list[Allocation]:
         return [each for each in allocations() if each.serial > start]
 
     leaks.listeners.append(note)
@@ -88,7 +91,6 @@ def no_leaks() -> Iterator[None]:
         yield
         if held():
             gc.collect()
-            gate.run(ledger.audit)
     finally:
         leaks.listeners.remove(note)
     remaining = held()

@@ -7,15 +7,19 @@ import gc
 import inspect
 import sys
 import time
+import traceback
 from typing import TYPE_CHECKING, Any
 
-from .._core.arena import Arena
+import numpy as np
+
 from .._core.buffer import Buffer
-from .._core.context import Context
-from .._core.heap import Heap
-from .._core.lease import Lease
-from .._core.ledger import Sighting
-from .._core.places import describe, is_users_file
+from .._core.context import Context, ContextPool
+from .._core.host_buffer import HostBuffer
+from .._core.ledger import KEEPALIVE_ATTRIBUTE, ledger
+from .._core.origins import is_users_file
+from .._core.pinned_pool import pinned_allocation
+from .._native.allocation import Allocation, Keepalive
+from .._native.sites import describe
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -25,7 +29,8 @@ _CHUNK = 512
 _SLICE = 1 << 16
 _ATOMS = frozenset({int, float, complex, str, bytes, bool, type(None)})
 # devmem's own books refer to every allocation, and keep none of them alive.
-_NOT_ENTERED = _ATOMS | {Arena, Heap, Lease, Sighting, Context}
+_NOT_ENTERED = _ATOMS | {Allocation, Context, ContextPool}
+BUFFERS = (Buffer, HostBuffer)
 _PACKAGE = __name__.partition(".")[0]
 
 
@@ -42,29 +47,33 @@ def local_variables(frame: FrameType) -> dict[str, Any]:
     return copy
 
 
-def _roots() -> Iterator[tuple[bool, str, str, object]]:
-    """Each variable: whether it is the user's, its name, where it lives, and its value."""
+def _frames(crash: BaseException | None) -> Iterator[FrameType]:
+    """Those that are running, and those that were when `crash` ended the program."""
+    if crash is not None:
+        yield from reversed([frame for frame, _ in traceback.walk_tb(crash.__traceback__)])
     for top in sys._current_frames().values():
-        frame: FrameType | None = top
-        while frame is not None:
-            code, module = frame.f_code, str(frame.f_globals.get("__name__"))
-            if module.partition(".")[0] != _PACKAGE:
-                where = f"a local at {describe(code.co_filename, frame.f_lineno, code.co_name)}"
-                is_module = getattr(sys.modules.get(module), "__dict__", None) is frame.f_globals
-                if code.co_name != "<module>" or not is_module:
-                    for name, value in local_variables(frame).items():
-                        yield is_users_file(code.co_filename), str(name), where, value
-            frame = frame.f_back
+        yield from [frame for frame, _ in traceback.walk_stack(top)]
+
+
+def _roots(crash: BaseException | None) -> Iterator[tuple[bool, str, str, object]]:
+    """Each variable: whether it is the user's, its name, where it lives, and its value."""
+    for frame in _frames(crash):
+        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+        is_module = getattr(sys.modules.get(module), "__dict__", None) is frame.f_globals
+        if module.partition(".")[0] != _PACKAGE and (code.co_name != "<module>" or not is_module):
+            where = f"a local at {describe(code.co_filename, frame.f_lineno, code.co_name)}"
+            for name, value in local_variables(frame).items():
+                yield is_users_file(code.co_filename), str(name), where, value
     for variable, value in contextvars.copy_context().items():
         if not variable.name.startswith(_PACKAGE):
             yield True, f"{variable.name}.get()", "a ContextVar", value
-    for name in ("last_traceback", "last_value"):
+    for name in ("last_traceback", "last_value") if crash is None else ():
         yield True, f"sys.{name}", "", getattr(sys, name, None)
     for module, names in _namespaces():
         file = names.get("__file__")
         is_users = module == "__main__" or (isinstance(file, str) and is_users_file(file))
         if module.partition(".")[0] != _PACKAGE:
-            for name, value in sorted(names.copy().items(), key=lambda item: str(item[0]).startswith("_")):
+            for name, value in sorted(dict(names).items(), key=lambda item: str(item[0]).startswith("_")):
                 yield is_users, f"{module}.{name}", "", value
 
 
@@ -72,27 +81,28 @@ def _namespaces() -> list[tuple[str, dict[str, Any]]]:
     # Read from the base class, since a lazy module would import itself on any attribute access.
     return [
         (name, object.__getattribute__(module, "__dict__"))
-        for name, module in sorted(sys.modules.copy().items(), key=lambda item: item[0] != "__main__")
+        for name, module in sorted(dict(sys.modules).items(), key=lambda item: item[0] != "__main__")
         if issubclass(type(module), type(sys))
     ]
 
 
 class HeapSearch:
-    """Looks for the open buffers of `leases` and for the objects whose id is in `tokens`.
+    """Looks for the open buffers and the keepalives of some allocations.
 
     `gc.get_referents` is asked about many objects at a time, and only that chunk is remembered for each
     result. The exact parent is looked up afterwards, for the few objects on a path.
     """
 
-    def __init__(self, leases: set[Any], tokens: dict[int, Any], seconds: float) -> None:
+    def __init__(self, allocations: set[Allocation], seconds: float) -> None:
         self.found: dict[Any, Any] = {}  # By allocation, the nearest object that holds it.
         self.names: dict[int, list[tuple[str, str]]] = {}
         self.stopped_early = False
         self.visited = 0
-        self._leases, self._tokens = leases, tokens
+        self._allocations = allocations
+        self._holder_types = {*BUFFERS, Keepalive, np.ndarray, *ledger.opaque_holders}
         self._deadline = time.monotonic() + seconds
         self._source: dict[int, list[Any] | None] = {id(names): None for _, names in _namespaces()}
-        self._source.update(dict.fromkeys(map(id, sys.modules.copy().values())))
+        self._source.update(dict.fromkeys(map(id, list(sys.modules.values()))))
         self._parents: dict[int, dict[int, Any]] = {}
         self._chunks: list[list[Any]] = []
 
@@ -101,10 +111,10 @@ class HeapSearch:
         self.stopped_early |= late
         return late
 
-    def run(self, wanted: int | None) -> None:
+    def run(self, wanted: int | None, crash: BaseException | None) -> None:
         """Search until `wanted` allocations are found, or to the end."""
         tiers: tuple[list[Any], list[Any]] = ([], [])
-        for is_users, name, where, value in _roots():
+        for is_users, name, where, value in _roots(crash):
             if type(value) not in _ATOMS and (is_users or id(value) not in self.names):
                 tiers[not is_users].append((name, where, value))
         for tier in tiers:
@@ -129,19 +139,23 @@ class HeapSearch:
             if type(each) not in _NOT_ENTERED and (key := id(each)) not in seen:
                 seen[key] = source
                 fresh.append(each)
-                if key in self._tokens:
-                    self.found.setdefault(self._tokens[key], each)
-                elif type(each) is Buffer and self.holds(each):
-                    self.found[each._lease] = each
+                allocation = self.holds(each) if type(each) in self._holder_types else None
+                # An open buffer is the holder that a user knows, even if a handle was met first.
+                if allocation is not None and (type(each) in BUFFERS or allocation not in self.found):
+                    self.found[allocation] = each
         self.visited += len(fresh)
         return fresh
 
-    def holds(self, value: Any) -> Any:
+    def holds(self, value: Any) -> Allocation | None:
         """The allocation that `value` keeps alive, if it is one of those looked for."""
-        if type(value) is Buffer:
-            lease = getattr(value, "_lease", None)
-            return lease if lease in self._leases and not value.closed else None
-        return self._tokens.get(id(value))
+        if type(value) in ledger.opaque_holders:
+            value = getattr(value, KEEPALIVE_ATTRIBUTE, None)
+        allocation = value.allocation if type(value) is Keepalive else None
+        if type(value) is np.ndarray:  # NumPy does not show the collector an array's base.
+            allocation = pinned_allocation(value)
+        elif type(value) in BUFFERS and value._allocation is not None and not value.closed:
+            allocation = value._allocation
+        return allocation if allocation in self._allocations else None
 
     def path(self, value: Any) -> list[Any]:
         """The objects from a variable's value to `value`."""

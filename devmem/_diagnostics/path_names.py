@@ -12,13 +12,11 @@ from collections import deque
 from contextlib import suppress
 from typing import Any
 
-from .._core.lease import Grip
-from .._core.sizes import format_bytes
+from .._core.units import format_bytes, printable
 from .heap_search import local_variables
-from .report import printable
 
 _LRU_CACHE = type(functools.lru_cache(print))
-_LIBRARIES = {"cupy", "pyopencl"}
+_PLUMBING = ("cupy.", "pyopencl.", "devmem._native.", "devmem._backends.")
 _SPECIAL = ("__traceback__", "__context__", "__cause__", "tb_next", "__defaults__", "args", "f_back")
 _HISTORY = re.compile(r"__main__\.(_{1,3}|_\d+)")
 _LONGEST = 12
@@ -29,7 +27,7 @@ def holder_index(path: list[Any]) -> int:
     index = len(path) - 1
     for position in reversed(range(len(path) - 1)):
         kind = type(path[position])
-        if kind is Grip or any(str(base.__module__).partition(".")[0] in _LIBRARIES for base in kind.__mro__):
+        if any(f"{base.__module__}.".startswith(_PLUMBING) for base in kind.__mro__):
             index = position
         elif kind not in (dict, list, tuple) or index - position > 2:
             break
@@ -97,7 +95,7 @@ def _frame_of(value: Any) -> types.FrameType | None:
 
 
 def remarks(root: str, path: list[Any], nbytes: int) -> list[str]:
-    """What is worth saying about the ways of holding memory by accident that this path shows."""
+    """Advice for each well-known accident on this path, such as a saved traceback or an `lru_cache`."""
     found = []
     if _HISTORY.fullmatch(root) and hasattr(sys.modules.get("__main__"), "get_ipython"):
         name = root.removeprefix("__main__.")
@@ -121,6 +119,6 @@ def remarks(root: str, path: list[Any], nbytes: int) -> list[str]:
     if isinstance(visible, int) and visible < nbytes / 2:
         found.append(
             f"It is a {format_bytes(visible)} slice, and a view keeps all {format_bytes(nbytes)} alive. "
-            "Keep a .copy() of it."
+            f"Keep a {'.copy()' if hasattr(path[-1], 'copy') else 'copy'} of it."
         )
     return found

@@ -6,13 +6,16 @@ import math
 import sys
 import threading
 import time
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, TextIO, cast
 
-from .._core.sizes import format_bytes
+from .._core.units import format_bytes, printable
 from .growth import Trends
-from .snapshot import snapshot
+from .snapshot import books, with_untracked
+from .untracked import Readings
 
 if TYPE_CHECKING:
+    from logging import Logger
+
     from .snapshot import Snapshot
 
 _GROWING_SHOWN = 3
@@ -22,46 +25,58 @@ class _Reporter:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.trends = Trends()
+        self._readings = Readings()
         self._held = 0
         self._written_at = -math.inf
 
-    def line(self, now: Snapshot, label: object, interval: float) -> str | None:
-        growing = self.trends.add(now)
-        if time.monotonic() - self._written_at < interval:
-            return None
-        change = format_bytes(now._held() - self._held, signed=True)
-        self._written_at, self._held = time.monotonic(), now._held()
+    def step(self, label: object, interval: float) -> tuple[Snapshot, str | None, bool]:
+        """The snapshot, the line if one is due, and whether anything keeps growing."""
+        now, is_due = books(), time.monotonic() - self._written_at >= interval
+        self._readings.update(now, fresh=is_due)
+        now, untracked = with_untracked(now, self._readings.of_this_process()), self._readings.total()
+        growing = self.trends.add(now, untracked)
+        if not is_due:
+            return now, None, bool(growing)
+        change = format_bytes(now._in_use() - self._held, signed=True)
+        self._written_at, self._held = time.monotonic(), now._in_use()
         name = "" if label is None else f" [{printable(str(label))}]"
-        parts = [f"devmem{name}: {now._totals()}, change {change}"]
-        return " | ".join(parts + [growth.text("call") for growth in growing[:_GROWING_SHOWN]])
-
-
-def printable(text: str) -> str:
-    """Users' text with line breaks and terminal controls written as escapes."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+        rest = "" if untracked is None else f", {format_bytes(untracked)} untracked"
+        rest += " on the whole card" * self._readings.has_whole_card()
+        parts = [f"devmem{name}: {now._totals()}{rest}, change {change}"]
+        return (
+            now,
+            " | ".join(parts + [each.text("call") for each in growing[:_GROWING_SHOWN]]),
+            bool(growing),
+        )
 
 
 _reporter = _Reporter()
 
 
-def report(label: object = None, *, interval: float | None = None, file: TextIO | None = None) -> Snapshot:
+def report(
+    label: object = None, *, interval: float | None = None, file: TextIO | Logger | None = None
+) -> Snapshot:
     """Write one line of totals to `file` or stderr, and return the `Snapshot`.
 
     Call it once per step of a loop. When a source line's memory keeps growing, the report names it, with
     its rate and the calls left before memory runs out. `interval` is the least number of seconds between
-    lines; calls in between still count as samples.
+    lines; calls in between still count as steps. `file` may be a `logging.Logger`, which gets the line at
+    INFO, or at WARNING if something keeps growing.
     """
     if interval is not None and not interval >= 0:
         raise ValueError(f"interval must be 0 or more seconds, not {interval!r}.")
-    now = snapshot()
     with _reporter.lock:
-        line = _reporter.line(now, label, interval or 0.0)
-    if line is not None:
-        print(line, file=sys.stderr if file is None else file, flush=True)
+        now, line, is_growing = _reporter.step(label, interval or 0.0)
+    if line is None:
+        return now
+    if file is None or hasattr(file, "write"):
+        print(line, file=sys.stderr if file is None else cast("TextIO", file), flush=True)
+    else:
+        (file.warning if is_growing else file.info)("%s", line, stacklevel=2)
     return now
 
 
-def forget_idle_lines(now: Snapshot) -> None:
+def forget_idle_lines() -> None:
     """After a teardown, lines that hold nothing start a new history."""
     with _reporter.lock:
-        _reporter.trends.forget_idle(now)
+        _reporter.trends.forget_idle()

@@ -7,23 +7,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from .._core.gate import gate
+from .._core import holds
 from .._core.ledger import ledger
-from .._core.places import describe
-from .._core.sizes import format_bytes, plural
+from .._core.units import format_bytes, plural
+from .._native.counters import DeviceReading
+from .._native.sites import describe
+from .figures import FIGURES, FORMAT
+from .library_pools import PoolUsage, library_pools, total_usage
 from .templating import render
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator
 
+    from .._core.backend import Meter
     from .._core.ledger import Account
 
-_FORMAT = 1
 _SITES_SHOWN = 10
-_FIGURES = (
-    "live_bytes", "live_count", "retained_bytes", "cached_bytes", "reserved_bytes", "peak_bytes",
-    "external_bytes", "leaked_count", "driver_allocs", "context_count",
-)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -80,6 +79,7 @@ class Snapshot:
 
     ``reserved_bytes == live_bytes + retained_bytes + cached_bytes``. `sites` is largest first, `devices`
     has a snapshot for each device id, and ``after - before`` is the change in every figure.
+    Pinned host memory is in `pinned_bytes`, `sites` and `leaked_count`, and in no other figure.
     """
 
     live_bytes: int = 0
@@ -93,6 +93,9 @@ class Snapshot:
     leaked_count: int = 0
     driver_allocs: int = 0
     context_count: int = 0
+    pinned_bytes: int = 0
+    library_bytes: int = 0
+    library_cached_bytes: int = 0
     sites: tuple[Site, ...] = ()
     devices: Mapping[str, Snapshot] = _Devices({})
 
@@ -104,8 +107,8 @@ class Snapshot:
     def to_dict(self) -> dict[str, Any]:
         """The snapshot as values that ``json`` takes, with ``"format": 1``."""
         return {
-            "format": _FORMAT,
-            **{name: getattr(self, name) for name in (*_FIGURES, "untracked_bytes")},
+            "format": FORMAT,
+            **{name: getattr(self, name) for name in (*FIGURES, "untracked_bytes")},
             "sites": [dataclasses.asdict(site) for site in self.sites],
             "devices": {name: device.to_dict() for name, device in self.devices.items()},
         }
@@ -113,12 +116,30 @@ class Snapshot:
     def _held(self) -> int:
         return self.live_bytes + self.retained_bytes + self.external_bytes
 
+    def _in_use(self) -> int:
+        """What is held, and what the libraries' pools have in use. An array in both figures counts once."""
+        if self.devices:
+            return sum(device._in_use() for device in self.devices.values())
+        return self.live_bytes + self.retained_bytes + max(self.external_bytes, self.library_bytes)
+
     def _totals(self) -> str:
         parts = [f"{format_bytes(self.live_bytes)} live in {plural(self.live_count, 'buffer')}"]
-        for name in ("retained", "external", "cached", "reserved", "peak"):
-            nbytes = getattr(self, f"{name}_bytes")
-            if nbytes or name not in ("retained", "external"):
-                parts.append(f"{format_bytes(nbytes)} {name}")
+        # Where `install()` sees the arrays in the libraries' pools, they are in the external figure already.
+        unseen = self._in_use() - self._held() if self.external_bytes else self.library_bytes
+        figures = {
+            "retained": self.retained_bytes,
+            "external": self.external_bytes,
+            "cached": self.cached_bytes,
+            "reserved": self.reserved_bytes,
+            "peak": self.peak_bytes,
+            "in use in library pools": unseen,
+            "cached in library pools": self.library_cached_bytes,
+            "pinned": self.pinned_bytes,
+        }
+        always = ("cached", "reserved", "peak")
+        parts += [
+            f"{format_bytes(nbytes)} {name}" for name, nbytes in figures.items() if nbytes or name in always
+        ]
         if self.leaked_count:
             parts.append(f"{self.leaked_count:,} leaked")
         return ", ".join(parts)
@@ -139,7 +160,7 @@ class Snapshot:
         return f"<Snapshot {self._totals()}>"
 
     def _repr_html_(self) -> str:
-        return render("snapshot.html", snapshot=self)
+        return render("devmem._diagnostics", "snapshot.html", snapshot=self)
 
 
 def merge(snapshots: Iterable[Snapshot]) -> Snapshot:
@@ -148,63 +169,75 @@ def merge(snapshots: Iterable[Snapshot]) -> Snapshot:
 
 
 def _combine(terms: list[tuple[Snapshot, int]]) -> Snapshot:
-    rows: dict[tuple[str, int, str, str | None], tuple[int, int, int]] = {}
-    for term, sign in terms:
-        for site in term.sites:
-            key = (site.file, site.line, site.function, site.label)
-            live, count, retained = rows.get(key, (0, 0, 0))
-            rows[key] = (
-                live + sign * site.live_bytes,
-                count + sign * site.live_count,
-                retained + sign * site.retained_bytes,
-            )
     untracked = [sign * term.untracked_bytes for term, sign in terms if term.untracked_bytes is not None]
     names = dict.fromkeys(name for term, _ in terms for name in term.devices)
     return Snapshot(
-        **{name: sum(sign * getattr(term, name) for term, sign in terms) for name in _FIGURES},
+        **{name: sum(sign * getattr(term, name) for term, sign in terms) for name in FIGURES},
         untracked_bytes=sum(untracked) if terms and len(untracked) == len(terms) else None,
-        sites=_ranked(Site(*key, *row) for key, row in rows.items() if any(row)),
+        sites=_sum_sites((site, sign) for term, sign in terms for site in term.sites),
         devices=_Devices(
             {n: _combine([(t.devices[n], sign) for t, sign in terms if n in t.devices]) for n in names}
         ),
     )
 
 
-def _ranked(sites: Iterable[Site]) -> tuple[Site, ...]:
+def _sum_sites(terms: Iterable[tuple[Site, int]]) -> tuple[Site, ...]:
+    """One site for each line and label, largest first. Each term has a sign."""
+    rows: dict[tuple[str, int, str, str | None], tuple[int, int, int]] = {}
+    for site, sign in terms:
+        key = (site.file, site.line, site.function, site.label)
+        live, count, retained = rows.get(key, (0, 0, 0))
+        rows[key] = (
+            live + sign * site.live_bytes,
+            count + sign * site.live_count,
+            retained + sign * site.retained_bytes,
+        )
+    sites = [Site(*key, *row) for key, row in rows.items() if any(row)]
     return tuple(sorted(sites, key=lambda site: (-site._held(), site.file, site.line, site.label or "")))
 
 
-def _read(account: Account) -> Snapshot:
-    tallies = [tally for tally in account.tallies() if tally.users]
-    live = sum(tally.live_bytes for tally in tallies)
-    retained = sum(tally.retained_bytes for tally in tallies)
+def _read(account: Account, library: PoolUsage) -> Snapshot:
+    reading, on_host = account.read(), ledger.pinned_accounts.get(account.id)
+    pinned = DeviceReading(0, 0, 0, 0, []) if on_host is None else on_host.read()
+    live = sum(row.live_bytes for row in reading.sites)
+    retained = sum(row.retained_bytes for row in reading.sites)
+    sites = [
+        Site(
+            *row.key,
+            row.label,
+            row.live_bytes + row.external_bytes,
+            row.live_count + row.external_count,
+            row.retained_bytes,
+        )
+        for row in reading.sites + pinned.sites
+    ]
     return Snapshot(
         live_bytes=live,
-        live_count=sum(tally.live_count for tally in tallies),
+        live_count=sum(row.live_count for row in reading.sites),
         retained_bytes=retained,
-        cached_bytes=account.reserved - live - retained,
-        reserved_bytes=account.reserved,
-        peak_bytes=account.peak,
-        external_bytes=sum(tally.external_bytes for tally in tallies),
-        leaked_count=account.leaked_count,
-        driver_allocs=account.driver_allocs,
+        cached_bytes=reading.reserved - live - retained,
+        reserved_bytes=reading.reserved,
+        peak_bytes=reading.peak,
+        external_bytes=sum(row.external_bytes for row in reading.sites),
+        leaked_count=reading.leaked_count + pinned.leaked_count,
+        pinned_bytes=pinned.reserved + account.library_pinned.held,
+        library_bytes=library.in_use,
+        library_cached_bytes=library.cached,
+        driver_allocs=reading.driver_allocs,
         context_count=account.context_count(),
-        sites=_ranked(
-            Site(
-                t.file, t.line, t.function, t.label,
-                t.live_bytes + t.external_bytes, t.live_count + t.external_count, t.retained_bytes,
-            )
-            for t in tallies
-        ),
-    )  # fmt: skip
+        sites=_sum_sites((site, 1) for site in sites),  # Two threads may each have made a row for one line.
+    )
 
 
 def books() -> Snapshot:
     """A snapshot without `untracked_bytes`, which asks the system and so costs more than the rest."""
-    devices, peak = gate.run(
-        lambda: ({name: _read(account) for name, account in sorted(ledger.accounts.items())}, ledger.peak)
-    )
-    return dataclasses.replace(merge(devices.values()), peak_bytes=peak, devices=_Devices(devices))
+    holds.release_ended(wait=True)
+    pools = library_pools()
+    devices = {
+        name: _read(account, total_usage(account, pools))
+        for name, account in sorted(dict(ledger.accounts).items())
+    }
+    return dataclasses.replace(merge(devices.values()), peak_bytes=ledger.peak, devices=_Devices(devices))
 
 
 def snapshot() -> Snapshot:
@@ -212,17 +245,38 @@ def snapshot() -> Snapshot:
 
     Its cost grows with the number of source lines, not of buffers.
     """
-    total = books()
-    meters = {name: None if gate.forked else ledger.accounts[name].meter for name in total.devices}
-    untracked = {}
-    for meter in set(meters.values()):
-        used = None if meter is None else meter.process_bytes()
-        if used is not None:
-            sharing = [device for name, device in total.devices.items() if meters[name] is meter]
-            untracked[meter] = max(used - sum(d.reserved_bytes + d.external_bytes for d in sharing), 0)
+    return with_untracked(books())
+
+
+def meters_of(total: Snapshot) -> dict[Meter, list[str]]:
+    """Each meter, with the ids of the devices that share it."""
+    sharing: dict[Meter, list[str]] = {}
+    for name in () if ledger.forked else total.devices:
+        if (meter := ledger.accounts[name].meter) is not None:
+            sharing.setdefault(meter, []).append(name)
+    return sharing
+
+
+def unexplained(used: int, meter: Meter, total: Snapshot) -> int:
+    """What is left of a meter's figure after all that the books explain."""
+    sharing = [total.devices[name] for name in meters_of(total)[meter]]
+    known = sum(each._in_use() + each.cached_bytes + each.library_cached_bytes for each in sharing)
+    return max(used - known - (total.pinned_bytes if meter.counts_host_memory else 0), 0)
+
+
+def with_untracked(total: Snapshot, untracked: Mapping[Meter, int] | None = None) -> Snapshot:
+    """`total` with these figures for `untracked_bytes`, or else with fresh ones from the meters."""
+    meters = meters_of(total)
+    if untracked is None:
+        readings = {meter: meter.process_bytes() for meter in meters}
+        untracked = {
+            meter: unexplained(used, meter, total) for meter, used in readings.items() if used is not None
+        }
+    known = [meter for meter in meters if meter in untracked]
+    by_device = {name: untracked[meter] for meter in known for name in meters[meter]}
     devices = {
-        name: dataclasses.replace(device, untracked_bytes=untracked.get(meters[name]))
+        name: dataclasses.replace(device, untracked_bytes=by_device.get(name))
         for name, device in total.devices.items()
     }
-    known = sum(untracked.values()) if untracked else None
-    return dataclasses.replace(total, untracked_bytes=known, devices=_Devices(devices))
+    in_all = sum(untracked[meter] for meter in known) if known else None
+    return dataclasses.replace(total, untracked_bytes=in_all, devices=_Devices(devices))

@@ -5,18 +5,18 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
-from .._core.sizes import format_bytes
+from .._core.units import format_bytes
 
 if TYPE_CHECKING:
     from jinja2 import Environment
 
 
 @functools.cache
-def _environment() -> Environment:
+def _environment(package: str) -> Environment:
     import jinja2  # Here, to keep it out of `import devmem`.
 
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__name__.rpartition(".")[0]),
+        loader=jinja2.PackageLoader(package),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -26,5 +26,5 @@ def _environment() -> Environment:
     return environment
 
 
-def render(template: str, **values: object) -> str:
-    return _environment().get_template(template).render(values)
+def render(package: str, template: str, **values: object) -> str:
+    return _environment(package).get_template(template).render(values)

@@ -7,9 +7,11 @@ import weakref
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeAlias, TypeVar, cast, overload
 
-from .._api import alloc
+from .._alloc import alloc
 from .._core.errors import ReleasedError
-from .._registry import current_arena
+from .._core.pool import registry
+from .._core.weak import live_values
+from .._native.allocation import AllocationList
 from .arguments import positive
 from .readahead import ReadAhead
 from .sources import rows_of
@@ -21,13 +23,19 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from .._core.buffer import Buffer, T
-    from .._core.lease import Lease
     from .sources import Rows
 
 B = TypeVar("B")
 
 # The collector may drop a pass in a thread that holds a lock which the read needs, such as h5py's.
 _PATIENCE = 5.0
+
+# What a closed batch's `ReleasedError` advises.
+_NEXT_BATCH = "A batch closes when the next is asked for, or when its loop ends. Keep one with detach()."
+_DROPPED = (
+    "It was a batch, and it closed when its iterator was dropped, as after `break` or in next(iter(stream)). "
+    "Use next(stream) to take one batch, or keep one with detach()."
+)
 
 
 class Sliceable(Protocol):
@@ -54,7 +62,7 @@ class Pass:
         self._files = ExitStack()
         self._reader: ReadAhead | None = None
         self._buffers: list[Buffer[Any]] = []
-        self._scope: dict[Lease, None] = {}  # What `detach()` takes a batch out of.
+        self._scope = AllocationList()  # What `detach()` takes a batch out of.
         self.closed = False
 
     def __iter__(self) -> Self:
@@ -62,7 +70,7 @@ class Pass:
 
     def __next__(self) -> Any:
         try:
-            self._close_batch()
+            self._close_batch(_NEXT_BATCH)
             if self.closed or self._position == self._length:
                 raise StopIteration
             self._load()
@@ -77,7 +85,7 @@ class Pass:
         for source in self._sources:
             buffer = alloc((stop - start, *source.shape[1:]), source.dtype, queue=self._queue)
             self._buffers.append(buffer)
-            buffer._lease.move_to(self._scope)
+            buffer._allocation.move_to(self._scope)
         reader = self._reader or self._begin(stop)
         # Before the wait, so that a reader that is behind goes from one batch straight to the next.
         if stop < self._length:
@@ -95,21 +103,22 @@ class Pass:
         for source in self._sources:
             opened.append(source.open())
             self._files.callback(opened[-1].close)
-        self._reader = ReadAhead(opened, rows, current_arena(self._queue).heap.device)
+        self._reader = ReadAhead(opened, rows, registry.routes.pool_for(self._queue).context)
         self._reader.request(0, rows)
         return self._reader
 
-    def _close_batch(self) -> None:
+    def _close_batch(self, advice: str) -> None:
         while self._buffers:
-            if self._buffers[-1]._lease in self._scope:
+            if (allocation := self._buffers[-1]._allocation).scope is self._scope:
+                allocation.advice = advice
                 self._buffers[-1].close()
             self._buffers.pop()
 
-    def close(self, timeout: float | None = None) -> None:
+    def close(self, timeout: float | None = None, advice: str = _NEXT_BATCH) -> None:
         self.closed = True
         with self._files:
             try:
-                self._close_batch()
+                self._close_batch(advice)
             finally:
                 reader, self._reader = self._reader, None
                 if reader is not None:
@@ -119,7 +128,7 @@ class Pass:
         if is_finalizing():
             self._files.close()
         else:
-            self.close(_PATIENCE)
+            self.close(_PATIENCE, _DROPPED)
 
 
 class Batches(Generic[B]):
@@ -135,9 +144,9 @@ class Batches(Generic[B]):
             lengths = ", ".join(f"{each.name} has {each.shape[0]} rows" for each in self._sources)
             raise ValueError(f"the sources are of unequal length: {lengths}.")
         if queue is not None:
-            current_arena(queue)
+            registry.routes.pool_for(queue)
         self._queue = queue
-        self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()
+        self._passes: weakref.WeakValueDictionary[int, Pass] = weakref.WeakValueDictionary()
         self._stepped: Pass | None = None  # The pass that next() began, until a loop takes it over.
         self._closed = False
 
@@ -150,7 +159,7 @@ class Batches(Generic[B]):
         current, self._stepped = self._stepped, None
         if current is None or current.closed:
             current = Pass(self._sources, self._rows, self._queue, self._as_tuple)
-            self._passes.add(current)
+            self._passes[id(current)] = current
         return current
 
     def __next__(self) -> B:
@@ -165,7 +174,7 @@ class Batches(Generic[B]):
         """
         self._closed, self._stepped = True, None
         with ExitStack() as stack:
-            for each in list(self._passes):
+            for each in live_values(self._passes):
                 stack.callback(each.close)
 
     def __enter__(self) -> Self:

@@ -7,10 +7,9 @@ from contextlib import suppress
 
 import psutil
 
-from .. import _backends
+from .._api import trim
 from .._backends.meters import all_nvidia_bytes
 from .._diagnostics.snapshot import books
-from .._registry import trim
 from .share import evict_shares
 
 _OWN_MEMORY = ("RssAnon:", "RssShmem:", "VmSwap:")
@@ -27,9 +26,7 @@ def _process_bytes() -> int:
 
 def _library_bytes() -> int:
     """What devmem and CuPy's pool hold on devices. It is all there is to see where NVML will not say."""
-    now = books()
-    in_libraries = sum(_backends.load(name).pooled_bytes() for name in _backends.imported())
-    return now.live_bytes + now.retained_bytes + max(now.external_bytes, in_libraries)
+    return books()._in_use()
 
 
 def _read() -> list[int]:

@@ -3,35 +3,68 @@
 from __future__ import annotations
 
 import ctypes
-import math
+import faulthandler
 import os
 import pickle
 import signal
 import sys
 import threading
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import psutil
-from loky import process_executor
 
-from .._registry import context
+from .._api import context
 from .footprint import Footprint
+from .grandchildren import send_code_by_value
 from .messages import Failure, dumps
+
+if TYPE_CHECKING:
+    from .launch import Connection
 
 _PR_SET_PDEATHSIG = 1
 
+depth = 0  # 0 in the user's own process, 1 in its workers, 2 in the workers that their tasks start.
 _footprint = Footprint()
 
 
-def prepare(parent: int) -> None:
+def serve(connection: Connection, parent: int, own_depth: int) -> None:
+    """Answer the parent's calls until it sends None."""
+    global depth
+    depth = own_depth
+    _prepare(parent)
+    with connection, suppress(EOFError, ConnectionError):  # The parent has died.
+        connection.send("ready")
+        while _answer(connection):
+            pass
+    if sys.version_info < (3, 13):
+        # Here multiprocessing waits for child processes before it ends threads, so it would wait in vain for
+        # the processes of an executor that a task left open. Python 3.13 ends threads first. Only this
+        # private function does so earlier, and it can no longer change in these versions.
+        threading._shutdown()  # type: ignore[attr-defined]
+
+
+def _answer(connection: Connection) -> bool:
+    """Answer one call. Its arguments and result are freed on return, so they never count as growth."""
+    request = connection.recv()
+    if request is None:
+        return False
+    function, args = request
+    connection.send(function(*args))
+    return True
+
+
+def _prepare(parent: int) -> None:
     _die_with(parent)
     # Ctrl-C reaches the whole process group, and what it means is for the parent to decide. Unlike
     # SIG_IGN, a handler is not inherited by the programs that a task runs.
     signal.signal(signal.SIGINT, lambda number, frame: None)
-    if hasattr(signal, "pthread_sigmask"):
+    if sys.platform != "win32":
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-    # loky would replace a worker that has grown by 300 MB, whatever the user asked for.
-    process_executor._MAX_MEMORY_LEAK_SIZE = math.inf
+    # A crash in native code prints the task's traceback, unless the user has chosen otherwise.
+    if "PYTHONFAULTHANDLER" not in os.environ and sys.stderr is not None:
+        faulthandler.enable()
+    send_code_by_value()
 
 
 def _die_with(parent: int) -> None:
@@ -50,12 +83,20 @@ def _die_with(parent: int) -> None:
 
 
 def call(task: bytes, device: str | None) -> bytes | Failure:
+    # If the task forks, its copy comes back here too. The copy must exit and not answer, because the parent
+    # would take a second answer for that of the next call.
+    worker = os.getpid()
     try:
         if device is not None and device.startswith("cuda:"):
             context(device).handle.use()  # For every task, as the last one may have switched.
         function, args, kwargs = pickle.loads(task)
-        return dumps(function(*args, **kwargs))
+        result = function(*args, **kwargs)
+        if os.getpid() != worker:
+            sys.exit()
+        return dumps(result)
     except BaseException as error:
+        if os.getpid() != worker:
+            raise
         return Failure.of(error)
     finally:
         for stream in (sys.stdout, sys.stderr):
@@ -64,4 +105,7 @@ def call(task: bytes, device: str | None) -> bytes | Failure:
 
 
 def has_grown(limit: int) -> bool:
-    return _footprint.has_grown(limit)
+    try:
+        return _footprint.has_grown(limit)
+    except Exception:  # A worker that can no longer measure its memory is better replaced.
+        return True

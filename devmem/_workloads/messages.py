@@ -20,7 +20,7 @@ class RemoteTraceback(Exception):
     """The cause of a task's exception: its traceback in the worker, as text."""
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: object) -> Any:
         # np.asarray() turns a shared array into a plain one over the same memory.
         if type(value) is np.ndarray and (reduced := by_reference(value)):
@@ -34,7 +34,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def dumps(value: object) -> bytes:
     file = io.BytesIO()
-    _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
+    Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
     return file.getvalue()
 
 

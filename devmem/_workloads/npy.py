@@ -13,7 +13,7 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from .._core.casting import as_bytes
-from .._core.sizes import format_bytes
+from .._core.units import format_bytes
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

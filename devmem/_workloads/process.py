@@ -1,89 +1,92 @@
-"""One worker process. It has a loky executor to itself, because a death fails all of an executor's calls.
-
-This is the only module that reaches into loky from the parent's side.
-"""
+"""One worker process, as its parent sees it."""
 
 from __future__ import annotations
 
 import os
 import signal
+import socket
+import sys
 import threading
-import time
-from concurrent.futures import BrokenExecutor, Future
+from concurrent.futures import Future
 from contextlib import suppress
-from multiprocessing import resource_tracker
-from multiprocessing.connection import wait
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import psutil
-from loky import process_executor
-from loky.backend import get_context
 
 from .._core.errors import WorkerError
 from . import inside
+from .launch import Connection, launch
 
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from subprocess import Popen
 
 T = TypeVar("T")
 
 _POLL = 0.5
 _GRACE = 10.0  # Seconds for a worker to exit by itself. A leaking driver may hang in its teardown.
-
-
-def before_exit(hook: Callable[[], None]) -> None:
-    """Run `hook` at exit, while loky still accepts calls and can start processes."""
-    register = threading._register_atexit  # type: ignore[attr-defined]
-    # Hooks run newest first. Left alone, loky registers its own again for every executor.
-    register(process_executor._python_exit)
-    process_executor.process_pool_executor_at_exit = True
-    register(hook)
+_MAX_DEPTH = 10  # A task that starts itself in a new worker would otherwise fill the machine with processes.
 
 
 class Process:
+    """Starts a worker, which runs one call at a time until `stop()`."""
+
     def __init__(self, device: str | None) -> None:
+        if inside.depth >= _MAX_DEPTH:
+            raise RuntimeError(
+                f"workers are nested {_MAX_DEPTH} deep. Look for a task that starts itself in a new worker."
+            )
         self.calls = 0
-        self._stopping = threading.Lock()
-        started: Future[Any] = Future()
-        threading.Thread(target=_keep, args=(device, [started]), name="devmem-keeper", daemon=True).start()
-        self._executor, self._process = started.result()
-        self._manager: threading.Thread = self._executor._executor_manager_thread
+        self._ready = False
+        self._connection_lock = threading.Lock()
+        self._ended = threading.Event()
+        started: Future[tuple[Popen[bytes], Connection]] = Future()
+        threading.Thread(
+            target=_start_and_wait, args=(device, started, self._ended), name="devmem-process", daemon=True
+        ).start()
+        self._process, self._connection = started.result()
 
     @property
     def alive(self) -> bool:
-        return self._process.exitcode is None and not wait([self._process.sentinel], 0)
+        """Ask between calls. A worker sends nothing then, so a readable connection is a closed one."""
+        with suppress(OSError):
+            return not self._ended.is_set() and not self._connection.poll()
+        return False
 
     def call(self, function: Callable[..., T], *args: object) -> T:
-        with suppress(BrokenExecutor):
-            future: Future[T] = self._executor.submit(function, *args)
-            # loky learns of a death from the pipes, which a child of the worker may still hold open.
-            while self._process.exitcode is None:
-                with suppress(TimeoutError):
-                    return future.result(_POLL)
-            with suppress(TimeoutError):
-                return future.result(_POLL)
-        raise WorkerError(f"worker process {self._process.pid} {_fate(self._exit_code())}")
+        """Return ``function(*args)`` from the worker, or raise `WorkerError` if the worker dies."""
+        with self._connection_lock, suppress(EOFError, OSError):
+            if not self._ready:
+                self._wait_until_ready()
+            self._connection.send((function, args))
+            result: T = self._connection.recv()
+            return result
+        self._ended.wait(_GRACE)
+        raise WorkerError(f"worker process {self._process.pid} {_describe_exit(self._process.returncode)}")
 
-    def _exit_code(self) -> int | None:
-        # Another thread may have reaped the process and not yet stored the code.
-        deadline = time.monotonic() + _GRACE
-        while self._process.exitcode is None and time.monotonic() < deadline:
-            time.sleep(0.002)
-        code: int | None = self._process.exitcode
-        return code
+    def _wait_until_ready(self) -> None:
+        # On Windows the connection does not close if the worker dies before it has taken over its end.
+        while not self._connection.poll(_POLL):
+            if self._ended.is_set():
+                raise EOFError
+        self._connection.recv()
+        self._ready = True
 
     def stop(self) -> None:
         """End the process, and return once its memory is back."""
-        with self._stopping:
-            self._executor.shutdown(wait=False, kill_workers=self._process.exitcode is not None)
-        self._manager.join(_GRACE)
-        if self._manager.is_alive():
-            self.kill()
-            self._manager.join(_GRACE)
+        with self._connection_lock:
+            if not self._ended.is_set():
+                # Closing our end would not be enough, as a forked copy of this process may hold it too.
+                with suppress(OSError):
+                    self._connection.send(None)
+            if not self._ended.wait(_GRACE):
+                self.kill()
+            if self._ended.wait(_GRACE):  # Until then, `_start_and_wait` needs the connection.
+                self._connection.close()
 
     def kill(self) -> None:
         """Kill the process, and the programs that its task started."""
-        if self._process.exitcode is None:
+        if self._process.returncode is None:
             with suppress(psutil.Error):
                 root = psutil.Process(self._process.pid)
                 for each in [root, *root.children(recursive=True)]:
@@ -91,42 +94,45 @@ class Process:
                         each.kill()
 
 
-def _keep(device: str | None, handover: list[Future[Any]]) -> None:
-    """Start a worker and outlive it: Linux signals a parent's death when the starting thread ends.
+def _start_and_wait(
+    device: str | None, started: Future[tuple[Popen[bytes], Connection]], ended: threading.Event
+) -> None:
+    """Start a worker, and set `ended` when it has exited.
 
-    It keeps no path to the executor, which shuts down when its owner drops it.
+    This needs a thread of its own. A worker asks Linux to kill it when its parent dies, and Linux takes the
+    parent to be the thread that started it. So that thread must live as long as the worker does.
     """
-    try:
-        executor, process = _start(device)
-    except BaseException as error:
-        handover.pop().set_exception(error)
-        return
-    handover.pop().set_result((executor, process))
-    del executor
-    wait([process.sentinel])
-
-
-def _start(device: str | None) -> tuple[Any, Any]:
     # CUDA's default device is CuPy's current one, which `inside.call` chooses.
     env = {} if device is None else {"DEVMEM_DEVICE": "cuda" if device.startswith("cuda") else device}
-    executor = process_executor.ProcessPoolExecutor(
-        1, context=get_context("loky"), initializer=inside.prepare, initargs=(os.getpid(),), env=env
-    )
-    if hasattr(signal, "pthread_sigmask"):
-        resource_tracker.ensure_running()  # Its first start unblocks the signal.
-        # Inherited, this shields the worker from Ctrl-C until it has its handler.
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    executor._adjust_process_count()
-    (process,) = executor._processes.values()
-    executor._start_executor_manager_thread()
-    # While we hold the worker's ends of the pipes, its death in mid-message leaves us waiting for good.
-    if os.name == "posix":
-        executor._result_queue._writer.close()
-        executor._call_queue._reader.close()
-    return executor, process
+    try:
+        with launch(inside.serve, (os.getpid(), inside.depth + 1), env) as (process, connection):
+            started.set_result((process, connection))
+            process.wait()
+            _disconnect(connection)
+    except BaseException as error:
+        if started.done():
+            raise
+        started.set_exception(error)
+    finally:
+        ended.set()
 
 
-def _fate(code: int | None) -> str:
+def _disconnect(connection: Connection) -> None:
+    """Wake a thread that is reading from a dead worker, or writing to it.
+
+    The worker's death alone does not wake it if the worker has forked, since the child holds the worker's end
+    of the connection open. Windows has no fork, and elsewhere the connection is a socket.
+    """
+    if sys.platform != "win32":
+        with suppress(OSError):
+            borrowed = socket.socket(fileno=connection.fileno())
+            try:
+                borrowed.shutdown(socket.SHUT_RDWR)
+            finally:
+                borrowed.detach()
+
+
+def _describe_exit(code: int | None) -> str:
     rest = "The next call gets a new process."
     if code is None:
         return f"stopped answering. {rest}"

@@ -5,17 +5,20 @@ from __future__ import annotations
 import math
 import threading
 from collections import deque
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._core.errors import OutOfMemoryError, ReleasedError
+
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from .._core.backend import Device
+    from .._core.context import Context
     from .sources import Rows
 
-_WORTH_A_THREAD = 512 << 10  # Fewer bytes are copied in the time that it takes to hand them over.
+_WORTH_A_THREAD = 512 << 10  # A smaller batch is copied sooner than it could be handed to a thread.
 
 
 class Read:
@@ -41,19 +44,21 @@ class Read:
 
 
 class ReadAhead:
-    """Reads into two sets of host arrays in turn. A set is overwritten by the next `request` but one.
+    """Reads into two sets of host arrays in turn. Each `request` overwrites the set of two requests ago.
 
     The thread ends whenever it has nothing to read, so none is left idle for the interpreter to wait for.
     """
 
-    def __init__(self, sources: list[Rows], rows: int, device: Device) -> None:
+    def __init__(self, sources: list[Rows], rows: int, context: Context) -> None:
         self._sources = sources
         self._rows = rows
-        self._device = device
+        # A pool of its own, so that the page-locked memory goes back when the loop ends.
+        self._pool = context._new_pinned_pool(pooling=False)
         self._sizes = [rows * math.prod(source.shape[1:]) * source.dtype.itemsize for source in sources]
         self._small = sum(self._sizes) < _WORTH_A_THREAD and all(source.local for source in sources)
-        self._pinned = False
-        self._stages: list[list[NDArray[Any]]] = []
+        # Rows that lie ready in memory are worth copying only where a pinned source is faster.
+        self._copies_views = not self._small and not context._device.is_cpu
+        self._stages: list[dict[int, NDArray[Any]]] = [{}, {}]  # By source, as each is first needed.
         self._requested: deque[Read] = deque()
         self._backlog: deque[Read] = deque()
         self._lock = threading.Lock()
@@ -61,15 +66,12 @@ class ReadAhead:
         self._thread: threading.Thread | None = None
 
     def request(self, start: int, stop: int) -> None:
-        if len(self._stages) < 2:
-            self._stages.insert(0, self._new_stage())
-        else:
-            self._stages.reverse()
+        self._stages.reverse()
         read = Read(start)
-        for source, memory in zip(self._sources, self._stages[0], strict=True):
-            rows = None if self._pinned and not self._small else source.view(start, stop)
+        for index, source in enumerate(self._sources):
+            rows = None if self._copies_views else source.view(start, stop)
             if rows is None:
-                rows = memory[: stop - start]
+                rows = self._stage(index)[: stop - start]
                 read.unread += [(source, rows)] if rows.nbytes else []
             read.arrays.append(rows)
         self._requested.append(read)
@@ -78,13 +80,15 @@ class ReadAhead:
         elif read.unread:
             self._hand_over(read)
 
-    def _new_stage(self) -> list[NDArray[Any]]:
-        stage: list[NDArray[Any]] = []
-        for source, nbytes in zip(self._sources, self._sizes, strict=True):
-            pinned = _page_locked(self._device, nbytes)
-            self._pinned |= pinned is not None
-            stage.append(np.ndarray((self._rows, *source.shape[1:]), source.dtype, pinned))
-        return stage
+    def _stage(self, index: int) -> NDArray[Any]:
+        stage, source, memory = self._stages[0], self._sources[index], None
+        if index not in stage:
+            if self._sizes[index] and not self._small:
+                # The pool may be full, or closed by release_all(). Ordinary memory is only slower.
+                with suppress(OutOfMemoryError, ReleasedError):
+                    memory = self._pool.stage(self._sizes[index])
+            stage[index] = np.ndarray((self._rows, *source.shape[1:]), source.dtype, memory)
+        return stage[index]
 
     def _hand_over(self, read: Read) -> None:
         read.done = threading.Event()
@@ -131,15 +135,9 @@ class ReadAhead:
         self._join(timeout)
         self._requested.clear()
         self._stages = []
+        self._pool.close()
 
     def _join(self, timeout: float | None) -> None:
         thread = self._thread
         if thread is not None and thread.is_alive() and thread is not threading.current_thread():
             thread.join(timeout)
-
-
-def _page_locked(device: Device, nbytes: int) -> NDArray[np.uint8] | None:
-    try:
-        return device.staging(nbytes) if nbytes else None
-    except Exception:  # The system caps page-locked memory. The ordinary kind is only slower.
-        return None

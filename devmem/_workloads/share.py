@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, SupportsIndex, TypeV
 import numpy as np
 
 from .._core.errors import ReleasedError
-from .._core.places import describe
+from .._core.weak import live_values
+from .._native.sites import describe
 from . import shared_files
 from .mappings import address, bases, evict, file_map, span
 from .shared_files import Locator
@@ -104,7 +105,7 @@ def _map(reference: Reference) -> Mapping:
 
 def evict_shares() -> None:
     """Take the shares that this process maps out of its resident size. They are not its own memory."""
-    for mapping in list(_mappings.values()):
+    for mapping in live_values(_mappings):
         evict(mapping, 0, len(mapping))
 
 

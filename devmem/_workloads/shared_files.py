@@ -16,7 +16,7 @@ import numpy as np
 
 from .._core.casting import as_bytes
 from .._core.errors import OutOfMemoryError
-from .._core.sizes import format_bytes
+from .._core.units import format_bytes
 from .mappings import address
 
 if TYPE_CHECKING:

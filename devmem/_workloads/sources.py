@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from .._core.buffer import Buffer
 from .._core.sizes import layout
 from .mappings import address, evict, file_map, span
 from .npy import NpyFile
@@ -81,7 +82,8 @@ class ArrayRows(Rows):
 
     def view(self, start: int, stop: int) -> NDArray[Any] | None:
         rows = self._array[start:stop]
-        return rows if self._mapping is None and rows.flags.c_contiguous and rows.dtype.isnative else None
+        is_ready = self._mapping is None and rows.flags.c_contiguous and rows.dtype == self.dtype
+        return rows if is_ready else None
 
     def read(self, start: int, out: NDArray[Any]) -> None:
         rows = self._array[start : start + len(out)]
@@ -145,6 +147,8 @@ def rows_of(source: Any) -> Rows:
         raise ValueError(
             f"cannot stream {source!r}: it is an .npz archive. Pass one of its arrays, or save it as a .npy."
         )
+    if isinstance(source, Buffer):
+        raise TypeError("a Buffer is on the device already. Take its rows as views: buf[start:stop].")
     if all(hasattr(source, name) for name in ("shape", "dtype", "__getitem__")):
         return SlicedRows(source)
     hint = " For several sources, pass a tuple." if isinstance(source, list) else ""

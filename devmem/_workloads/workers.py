@@ -6,11 +6,12 @@ from collections.abc import Iterable
 from concurrent.futures import Executor
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
-from .. import _backends
+from .._core import loader
 from .._core.backend import DeviceInfo
+from .._core.registry import parse_device
 from .._core.sizes import parse_size
-from .._registry import _parse
 from .arguments import positive
+from .worker_pool import WorkerPool
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -43,13 +44,11 @@ class Workers(Executor):
         max_growth: Size | None = None,
         devices: Iterable[str | DeviceInfo] | None = None,
     ) -> None:
-        from .crew import Crew  # It imports loky, which `import devmem` must not wait for.
-
         count = positive(max_workers, "max_workers")
         tasks = None if max_tasks is None else positive(max_tasks, "max_tasks")
         growth = None if max_growth is None else parse_size(max_growth, "max_growth")
         names = [None] if devices is None else _device_names(devices)
-        self._crew = Crew([names[seat % len(names)] for seat in range(count)], tasks, growth)
+        self._pool = WorkerPool([names[slot % len(names)] for slot in range(count)], tasks, growth)
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         """Queue ``fn(*args, **kwargs)``. It is pickled when a worker is free, so leave its arguments alone.
@@ -59,15 +58,15 @@ class Workers(Executor):
         """
         if not callable(fn):
             raise TypeError(f"the task must be callable, not a {type(fn).__name__}. Pass fn, not fn(...).")
-        return self._crew.submit(fn, args, kwargs)
+        return self._pool.submit(fn, args, kwargs)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Refuse new calls, and end the processes once the submitted calls are done or cancelled."""
-        self._crew.shutdown(wait, cancel_futures)
+        self._pool.shutdown(wait, cancel_futures)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if isinstance(error, KeyboardInterrupt):
-            self._crew.kill()
+            self._pool.kill()
         else:
             self.shutdown()
 
@@ -78,8 +77,8 @@ def _device_names(devices: object) -> list[str | None]:
         text = device.id if isinstance(device, DeviceInfo) else device
         if not isinstance(text, str):
             raise TypeError(f"devices takes names such as 'cuda:0' or 'opencl:1', not {device!r}.")
-        backend, index = _parse(text, "devices")
-        _backends.check_device(backend, index)
+        backend, index = parse_device(text, "devices")
+        loader.check_device(backend, index)
         names.append(backend if index is None else f"{backend}:{index}")
     if not names:
         raise ValueError("devices is empty. Name at least one, or leave it out for the default device.")

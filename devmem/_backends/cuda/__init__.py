@@ -2,26 +2,42 @@
 
 from __future__ import annotations
 
-import ctypes
-import sys
+import gc
 from typing import TYPE_CHECKING, Any
 
 import cupy
 from cupy.cuda import runtime
 
-from ..._core.gate import gate
-from .device import CudaDevice, describe, trim_library
-from .lane import is_stream
+from ..._core.backend import DeviceArray, Region
+from ..._core.errors import NoDeviceError
+from ..._core.pool_policy import caching_pools, trim_pools
+from .. import pytorch
+from . import graphs, pools
+from .device import CudaDevice
+from .driver import BesideCaptures, devices_in_use, on_device
+from .graphs import LEGACY
+from .listing import describe
+from .pointer import PoolMemory
+from .starvation import WhenStarved
+from .stream import Stream, is_stream
 
 if TYPE_CHECKING:
     from collections.abc import Hashable
 
+    import numpy as np
+
     from ..._core.backend import DeviceInfo
 
 is_queue = is_stream
+library_pools = pools.library_pools
 
 
 def devices() -> list[DeviceInfo]:
+    if runtime.is_hip:
+        raise NoDeviceError(
+            "cuda: this CuPy is built for ROCm, whose streams and DLPack devices devmem does not handle. "
+            "Use the card through OpenCL, with devmem's opencl extra and DEVMEM_DEVICE=opencl."
+        )
     return [describe(index) for index in range(runtime.getDeviceCount())]
 
 
@@ -38,41 +54,57 @@ def key_of(native: Any) -> Hashable | None:
 
 
 def open(key: Any, native: Any) -> CudaDevice:
+    if _when_cupy_is_starved not in gc.callbacks:
+        gc.callbacks.append(_when_cupy_is_starved)
     return CudaDevice(key)
+
+
+def _make_room_for_cupy() -> None:
+    index = runtime.getDevice()
+    if not graphs.in_progress(index):
+        trim_pools(caching_pools(pools.account_of(index)))
+        with BesideCaptures():
+            pytorch.empty_cache()
+
+
+_when_cupy_is_starved = WhenStarved(_make_room_for_cupy)
 
 
 def aliases(device: CudaDevice) -> list[Hashable]:
     return []
 
 
-def _devices_in_use() -> list[int]:
-    """Asks the driver directly: the runtime would start it, and make a context on each device it visits."""
-    try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return _devices_by_runtime()
-    count, device, flags, active = ctypes.c_int(), ctypes.c_int(), ctypes.c_uint(), ctypes.c_int()
-    if driver.cuDeviceGetCount(ctypes.byref(count)):  # The driver has not been started.
-        return _devices_by_runtime() if gate.driver_loaded else []
-    return [
-        index
-        for index in range(count.value)
-        if not driver.cuDeviceGet(ctypes.byref(device), index)
-        and not driver.cuDevicePrimaryCtxGetState(device, ctypes.byref(flags), ctypes.byref(active))
-        and active.value
-    ]
+def device_array(value: Any) -> DeviceArray:
+    index = int(value.__dlpack_device__()[1])
+    if (dense := pytorch.as_dense(value)) is not None:
+        return _tensor(*dense, index)
+    with on_device(index):
+        # Importing by DLPack makes the current stream wait for the producer's.
+        array = value if isinstance(value, cupy.ndarray) else cupy.from_dlpack(value)
+        if not array.flags.c_contiguous:
+            array = cupy.ascontiguousarray(array)
+        stream = cupy.cuda.get_current_stream()
+    memory = array.data.mem
+    keepalive = memory.keepalive if isinstance(memory, PoolMemory) else None
+    queue = Stream(stream, stream.ptr or LEGACY, index, owned=False)
+    region = Region("cuda", queue, array.data, 0, array.nbytes, keepalive.allocation if keepalive else None)
+    return DeviceArray(region, array.shape, array.dtype, is_ordered=isinstance(value, cupy.ndarray))
 
 
-def _devices_by_runtime() -> list[int]:
-    try:
-        return list(range(runtime.getDeviceCount()))
-    except runtime.CUDARuntimeError:  # CuPy is imported but has no driver, and so no cache.
-        return []
-
-
-def pooled_bytes() -> int:
-    return cupy.get_default_memory_pool().used_bytes() if _devices_in_use() else 0
+def _tensor(tensor: Any, dtype: np.dtype[Any], index: int) -> DeviceArray:
+    """DLPack would hide PyTorch's stream, on which the next write to the tensor must wait for our copy."""
+    stream, nbytes = pytorch.current_stream(index), tensor.numel() * dtype.itemsize
+    assert stream is not None
+    memory = cupy.cuda.UnownedMemory(tensor.data_ptr(), nbytes, tensor, index)
+    queue = Stream(None, stream.address or LEGACY, index, owned=False)
+    region = Region("cuda", queue, cupy.cuda.MemoryPointer(memory, 0), 0, nbytes, None)
+    return DeviceArray(region, tuple(tensor.shape), dtype)
 
 
 def trim_caches() -> int:
-    return sum(trim_library(index) for index in _devices_in_use())
+    return sum(pools.trim_library(index) for index in devices_in_use())
+
+
+def clear_plan_caches() -> None:
+    for index in devices_in_use():
+        pools.clear_plans(index)

@@ -1,32 +1,41 @@
-"""Segments, handles and CuPy's own caches on one CUDA device."""
+"""Segments, handles and streams on one CUDA device."""
 
 from __future__ import annotations
 
-import functools
-import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import cupy
-import numpy as np
 from cupy.cuda import MemoryPointer, runtime
 
-from ..._core.backend import Device, DeviceInfo
-from ..._core.errors import OutOfMemoryError
-from ..meters import nvidia_meter
-from .lane import LEGACY, PER_THREAD, Stream, is_stream, on_device, thread_key
-from .pointer import LeasedMemory, pointer_to
+from ..._core.backend import Device
+from ..._core.errors import CaptureError, OutOfMemoryError
+from .. import pytorch
+from . import graphs, pools
+from .driver import BesideCaptures, on_device, switch_to
+from .events import synchronize_device
+from .graphs import LEGACY, PER_THREAD
+from .listing import describe, meter
+from .pinned import PinnedSegment
+from .pointer import pointer_to
+from .probe import may_be_capturing
+from .stream import Stream, is_stream, thread_key
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from contextlib import AbstractContextManager
 
-    from numpy.typing import NDArray
+    import numpy as np
 
-    from ..._core.arena import Allocator
-    from ..._core.backend import Fence, Lane, Meter
-    from ..._core.lease import Grip, Lease
+    from ..._core.backend import LibraryPool
+    from ..._core.queues import Fence, Queue
+    from ..._native.allocation import RevocableHandle
+    from ..._native.allocator import Allocator
 
-_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
+T = TypeVar("T")
+
+OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 _DLPACK_CUDA = 2
+_PAGE = 2 << 20  # The driver gives whole pages to an allocation of more than half of one.
 
 
 class AllocatorOutOfMemoryError(OutOfMemoryError, cupy.cuda.memory.OutOfMemoryError):
@@ -36,41 +45,20 @@ class AllocatorOutOfMemoryError(OutOfMemoryError, cupy.cuda.memory.OutOfMemoryEr
         MemoryError.__init__(self, message)
 
 
-@functools.cache
-def _properties(index: int) -> dict[str, Any]:
-    return runtime.getDeviceProperties(index)  # Unlike memGetInfo, this makes no context on the device.
-
-
-def describe(index: int) -> DeviceInfo:
-    total = _properties(index)["totalGlobalMem"]
-    return DeviceInfo(f"cuda:{index}", _properties(index)["name"].decode(), total, total)
-
-
-def meter(index: int) -> Meter:
-    found = nvidia_meter(*[_properties(index)[name] for name in ("pciDomainID", "pciBusID", "pciDeviceID")])
-    found.caches["cuda"] = functools.partial(library_cache, index)
-    return found
-
-
-def library_cache(index: int) -> int:
-    with on_device(index):
-        return cupy.get_default_memory_pool().free_bytes()
-
-
-def trim_library(index: int) -> int:
-    pool = cupy.get_default_memory_pool()
-    with on_device(index):
-        before = pool.total_bytes()
-        if "cupy.cuda.cufft" in sys.modules:  # If not, there is no plan, and asking would load cuFFT.
-            cupy.fft.config.get_plan_cache().clear()
-        pool.free_all_blocks()
-        cupy.get_default_pinned_memory_pool().free_all_blocks()
-        return max(before - pool.total_bytes(), 0)
+def _unless_full(make: Callable[[], T]) -> T | None:
+    try:
+        with BesideCaptures():
+            return make()
+    except runtime.CUDARuntimeError as error:
+        if error.status == OUT_OF_MEMORY:
+            return None
+        raise
 
 
 class CudaDevice(Device):
     backend = "cuda"
     alignment = 512  # What CuPy's own pool gives, and so what its kernels may assume.
+    address_space = "cuda"  # Any device can copy from any other.
     max_pattern = 1
     allocator_error = AllocatorOutOfMemoryError
 
@@ -79,55 +67,82 @@ class CudaDevice(Device):
         self.index = index
         self.current_index = runtime.getDevice
         self.current_queue = cupy.cuda.get_current_stream
+        self.capture_probe = may_be_capturing
+        self._service: Stream | None = None
 
-    def lane(self, queue: Any = None) -> Lane:
-        if queue is None:
-            queue = cupy.cuda.get_current_stream(self.index)
-        elif not is_stream(queue):
-            raise ValueError(f"memory on {self.info.id} needs a cupy.cuda.Stream, not {queue!r}.")
+    def queue(self, handle: Any = None) -> Queue:
+        stream = cupy.cuda.get_current_stream(self.index) if handle is None else handle
+        if not is_stream(stream):
+            raise ValueError(f"memory on {self.info.id} needs a cupy.cuda.Stream, not {stream!r}.")
         # A wrapper of someone else's stream does not know its device, or does not own it.
-        owned = isinstance(queue, cupy.cuda.Stream) and queue.device_id >= 0
-        return self._lane(queue, queue.ptr, queue.device_id if queue.device_id >= 0 else self.index, owned)
+        owned = isinstance(stream, cupy.cuda.Stream) and stream.device_id >= 0
+        return self._queue(
+            stream, stream.ptr, stream.device_id if stream.device_id >= 0 else self.index, owned
+        )
 
-    def _lane(self, stream: Any, pointer: int, index: int, owned: bool) -> Lane:
+    def _queue(self, stream: Any, pointer: int, index: int, owned: bool) -> Queue:
+        """`stream` is None if only the address is known."""
         pointer = pointer or LEGACY
-        owned = owned or pointer == LEGACY
-        key = (index, pointer, thread_key() if pointer == PER_THREAD else owned)
-        lane = self.lanes.get(key) or self.lanes.get((index, pointer, True))
-        return lane or self.lanes.setdefault(key, Stream(stream, pointer, index, owned=owned))
+        if pointer == PER_THREAD:
+            kind: object = thread_key()
+        else:
+            kind = "owned" if owned or pointer == LEGACY else "address" if stream is None else "wrapped"
+        key = (index, pointer, kind)
+        known = self.queues.get((index, pointer, "owned")) or self.queues.get(key)
+        return known or self.queues.setdefault(key, Stream(stream, pointer, index, owned=owned))
+
+    def _queue_at(self, address: int) -> Queue:
+        current = cupy.cuda.get_current_stream(self.index)
+        return self.queue() if current.ptr == address else self._queue(None, address, self.index, False)
+
+    def capturing_queue(self) -> Queue | None:
+        address = graphs.capturing_stream(self.index)
+        return None if address is None else self._queue_at(address)
 
     def dlpack_device(self) -> tuple[int, int]:
         return _DLPACK_CUDA, self.index
 
-    def dlpack_lane(self, stream: int | None) -> Lane | None:
+    def dlpack_queue(self, stream: int | None) -> Queue | None:
         if stream is not None and (not isinstance(stream, int) or stream < -1):
             raise ValueError(f"a DLPack stream is None, -1 or a stream's address, not {stream!r}.")
         if stream is None or 0 <= stream <= PER_THREAD:
-            return self.lane(cupy.cuda.Stream.ptds if stream == PER_THREAD else cupy.cuda.Stream.null)
-        if stream == -1:
-            return None
-        current = self.lane()
-        return current if current.queue.ptr == stream else self._lane(None, stream, self.index, False)
+            return self.queue(cupy.cuda.Stream.ptds if stream == PER_THREAD else cupy.cuda.Stream.null)
+        return None if stream == -1 else self._queue_at(stream)
 
-    def owns(self, queue: Any) -> bool:
-        return is_stream(queue) and queue.device_id in (self.index, -1)
+    def owns(self, handle: Any) -> bool:
+        return is_stream(handle) and handle.device_id in (self.index, -1)
 
-    def reaches(self, other: Device) -> bool:
-        return isinstance(other, CudaDevice)
+    def service_queue(self) -> Queue:
+        if self._service is None:
+            with on_device(self.index):
+                stream = cupy.cuda.Stream(non_blocking=True)
+            self._service = self._service or Stream(stream, stream.ptr, self.index, owned=True)
+        return self._service
+
+    def span(self, memory: Any, offset: int, nbytes: int) -> Any:
+        return MemoryPointer(memory, offset)
+
+    def finish_unless_stuck(self, fences: list[Fence]) -> bool:
+        try:
+            for fence in fences:
+                fence.event().synchronize()
+        except CaptureError:
+            return False
+        return True
 
     def allocate(self, nbytes: int) -> Any:
-        try:
-            with on_device(self.index):
-                return cupy.cuda.Memory(nbytes)
-        except runtime.CUDARuntimeError as error:
-            if error.status == _OUT_OF_MEMORY:
-                return None
-            raise
+        with on_device(self.index):
+            return _unless_full(lambda: cupy.cuda.Memory(nbytes))
+
+    def allocate_pinned(self, nbytes: int) -> PinnedSegment | None:
+        return _unless_full(lambda: PinnedSegment(self.index, nbytes))
 
     def free(self, memory: Any, fences: list[Fence]) -> None:
+        if graphs.in_progress(self.index):
+            raise graphs.refusal("free memory")
         for fence in fences:  # cudaFree "may" wait for the device, which is no promise.
             fence.event().synchronize()
-        with on_device(self.index):
+        with on_device(self.index), BesideCaptures():
             # Freed here and not by its destructor, which could only print an error.
             pointer, memory.ptr = memory.ptr, 0
             try:
@@ -138,35 +153,36 @@ class CudaDevice(Device):
 
     wrap = staticmethod(pointer_to)
 
-    def array(self, grip: Grip, shape: tuple[int, ...], dtype: np.dtype[Any], allocator: Allocator) -> Any:
-        handle = grip.handle
-        if handle is None:
-            raise grip.lease.released()
-        return cupy.ndarray(shape, dtype, MemoryPointer(handle.mem, 0))
+    def part(self, handle: Any, offset: int, nbytes: int) -> Any:
+        return MemoryPointer(handle.mem, offset)
 
-    def lease_of(self, value: object) -> Lease | None:
-        pointer = value.data if isinstance(value, cupy.ndarray) else value
-        memory = pointer.mem if isinstance(pointer, MemoryPointer) else None
-        return memory.held[0] if isinstance(memory, LeasedMemory) else None
+    def array(
+        self,
+        memory: RevocableHandle,
+        offset: int,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        allocator: Allocator,
+    ) -> Any:
+        return cupy.ndarray(shape, dtype, MemoryPointer(memory.get().mem, offset))
 
-    def origin(self, lane: Lane) -> Any:
+    def origin(self, queue: Queue) -> Any:
         return "cuda"
 
     def activate(self) -> AbstractContextManager[object]:
-        return cupy.cuda.Device(self.index)
+        return switch_to(self.index)
 
     def synchronize(self) -> None:
-        with on_device(self.index):
-            runtime.deviceSynchronize()
+        synchronize_device(self.index)
 
     def trim_library(self) -> int:
-        return trim_library(self.index)
+        return pools.trim_library(self.index)
+
+    def library_pools(self) -> list[LibraryPool]:
+        return pools.library_pools() + pytorch.pools()
+
+    def in_pages(self, nbytes: int) -> int:
+        return nbytes + -nbytes % _PAGE if nbytes > _PAGE // 2 else nbytes
 
     def close(self) -> None:
         self.handle = None
-
-    def staging(self, nbytes: int) -> NDArray[np.uint8]:
-        # Not from CuPy's pinned pool, which rounds up to a power of two and would keep it afterwards.
-        with on_device(self.index):
-            memory: Any = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(nbytes), 0)
-        return np.frombuffer(memory, np.uint8, nbytes)

@@ -8,13 +8,18 @@ from typing import TYPE_CHECKING, Any
 import pyopencl as cl
 
 from ..._core.errors import NoDeviceError
+from . import array, pools
 from .device import OpenCLDevice
 from .listing import all_devices, describe
+from .unhooked import new_context
 
 if TYPE_CHECKING:
     from collections.abc import Hashable
 
     from ..._core.backend import DeviceInfo
+
+device_array = array.device_array
+library_pools = pools.library_pools
 
 
 def devices() -> list[DeviceInfo]:
@@ -49,16 +54,17 @@ def is_queue(native: Any) -> bool:
 def open(key: Any, native: Any) -> OpenCLDevice:
     if is_queue(native):
         return OpenCLDevice(native.context, native, adopted=True)
-    context = cl._cl.Context([all_devices()[key]]) if native is None else native
+    context = new_context(all_devices()[key]) if native is None else native
     return OpenCLDevice(context, cl.CommandQueue(context, context.devices[0]), adopted=native is not None)
 
 
 def aliases(device: OpenCLDevice) -> list[Hashable]:
-    return [key_of(device.handle), key_of(device.lane().queue)]
+    return [key_of(device.handle), key_of(device.queue().handle)]
 
 
-def pooled_bytes() -> int:
-    return 0  # PyOpenCL has no pool but those that a program makes.
+def trim_caches() -> int:
+    return 0  # PyOpenCL has no pool but those that a program makes, and they are the program's to empty.
 
 
-trim_caches = pooled_bytes
+def clear_plan_caches() -> None:
+    pass

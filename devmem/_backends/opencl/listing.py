@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, cast
 import pyopencl as cl
 
 from ..._core.backend import DeviceInfo
-from ..meters import RESIDENT, nvidia_meter
+from ..meters import DRM, RESIDENT, nvidia_meter
 
 if TYPE_CHECKING:
     from ..._core.backend import Meter
@@ -37,7 +37,7 @@ def meter(device: cl.Device) -> Meter | None:
     if device.type & cl.device_type.CPU:
         return RESIDENT
     if "cl_nv_device_attribute_query" not in device.extensions:
-        return None
+        return DRM
     try:
         names = ("PCI_DOMAIN_ID_NV", "PCI_BUS_ID_NV", "PCI_SLOT_ID_NV")
         return nvidia_meter(*[device.get_info(getattr(cl.device_info, name)) for name in names])

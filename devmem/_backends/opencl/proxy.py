@@ -18,8 +18,7 @@ def class_proxy(real: type, construct: Callable[..., Any]) -> type:
                 name, tuple(real if base is proxy else base for base in bases), names, **options
             )
 
-        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-            return construct(*args, **kwargs)
+        __call__ = staticmethod(construct)  # No frame comes between `construct` and its caller.
 
         def __instancecheck__(cls, value: object) -> bool:
             return isinstance(value, real)

@@ -7,6 +7,8 @@ from cupy.cuda.device import Device as Device
 from cupy.cuda.memory import BaseMemory as BaseMemory
 from cupy.cuda.memory import Memory as Memory
 from cupy.cuda.memory import MemoryPointer as MemoryPointer
+from cupy.cuda.memory import MemoryPool as MemoryPool
+from cupy.cuda.memory import UnownedMemory as UnownedMemory
 from cupy.cuda.memory import alloc as alloc
 from cupy.cuda.memory import get_allocator as get_allocator
 from cupy.cuda.memory import set_allocator as set_allocator

@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from typing import final
 
 from typing_extensions import disjoint_base
 
@@ -13,6 +14,14 @@ class BaseMemory:
 
 class Memory(BaseMemory):
     def __init__(self, size: int) -> None: ...
+
+@disjoint_base
+class UnownedMemory(BaseMemory):
+    def __init__(self, ptr: int, size: int, owner: object, device_id: int = -1) -> None: ...
+
+@final
+class PooledMemory(BaseMemory):
+    def __init__(self, *args: object, **kwargs: object) -> None: ...
 
 @disjoint_base
 class MemoryPointer:

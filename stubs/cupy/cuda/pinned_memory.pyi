@@ -1,6 +1,7 @@
 from typing_extensions import disjoint_base
 
 class PinnedMemory:
+    ptr: int
     def __init__(self, size: int, flags: int = 0) -> None: ...
 
 @disjoint_base

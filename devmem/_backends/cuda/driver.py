@@ -1,0 +1,112 @@
+"""The few calls that go to the CUDA driver itself: for contexts, and for the thread's capture mode.
+
+The runtime makes a context on every device that it visits, and each takes some hundred MiB of the card.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+from contextlib import nullcontext
+from typing import TYPE_CHECKING
+
+import cupy
+from cupy.cuda import runtime
+
+from ..._core.ledger import ledger
+
+if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+
+_CAPTURE_MODE_RELAXED = 2
+
+
+@functools.cache
+def _driver(kind: type[ctypes.CDLL] = ctypes.CDLL) -> ctypes.CDLL | None:
+    try:
+        return kind("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return None
+
+
+def devices_in_use() -> list[int]:
+    """The devices on which this process has a context. Asking does not start the driver."""
+    # These quick calls keep the GIL. The sampler makes them often, and beside a loop of small kernels,
+    # winning the GIL back takes it about 5 ms and slows the loop for as long.
+    driver = _driver(ctypes.PyDLL)
+    if driver is None:
+        return _all_devices()
+    count, device, flags, active = ctypes.c_int(), ctypes.c_int(), ctypes.c_uint(), ctypes.c_int()
+    if driver.cuDeviceGetCount(ctypes.byref(count)):  # The driver has not been started.
+        return _all_devices() if ledger.driver_loaded else []
+    return [
+        index
+        for index in range(count.value)
+        if not driver.cuDeviceGet(ctypes.byref(device), index)
+        and not driver.cuDevicePrimaryCtxGetState(device, ctypes.byref(flags), ctypes.byref(active))
+        and active.value
+    ]
+
+
+def _all_devices() -> list[int]:
+    try:
+        return list(range(runtime.getDeviceCount()))
+    except runtime.CUDARuntimeError:  # CuPy is imported but has no driver.
+        return []
+
+
+@functools.cache
+def _primary_context(driver: ctypes.CDLL, index: int) -> ctypes.c_void_p:
+    """The context that the runtime uses for a device. It is null if the driver refuses."""
+    device, context = ctypes.c_int(), ctypes.c_void_p()
+    if not driver.cuDeviceGet(ctypes.byref(device), index):
+        driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
+    return context
+
+
+class _Bound:
+    """Gives a thread that has no context one, for a ``with`` block."""
+
+    def __init__(self, driver: ctypes.CDLL, context: ctypes.c_void_p) -> None:
+        self._driver, self._context = driver, context
+
+    def __enter__(self) -> None:
+        self._driver.cuCtxSetCurrent(self._context)
+
+    def __exit__(self, *exception: object) -> None:
+        self._driver.cuCtxSetCurrent(None)
+
+
+def on_device(index: int) -> AbstractContextManager[object]:
+    """Make a device current for a ``with`` block."""
+    return nullcontext() if runtime.getDevice() == index else switch_to(index)
+
+
+def switch_to(index: int) -> AbstractContextManager[object]:
+    # A new thread has no context, and counts as being on device 0. If CuPy switched it to another device, it
+    # would switch back to 0 afterwards, and so make a context on a card that the program never uses.
+    driver, current = _driver(), ctypes.c_void_p()
+    is_unbound = driver is not None and not driver.cuCtxGetCurrent(ctypes.byref(current)) and not current
+    if driver is not None and is_unbound and index != 0 and (context := _primary_context(driver, index)):
+        return _Bound(driver, context)
+    return cupy.cuda.Device(index)
+
+
+class BesideCaptures:
+    """A ``with`` block for calls that have nothing to do with any graph that is being captured.
+
+    While a stream captures, CUDA as a rule forbids every thread to allocate, free, poll or wait, and such a
+    call ruins the capture. A thread in the "relaxed" capture mode is exempt.
+    """
+
+    def __enter__(self) -> None:
+        self._mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
+        self._exchange()
+
+    def __exit__(self, *exception: object) -> None:
+        self._exchange()
+
+    def _exchange(self) -> None:
+        if (driver := _driver()) is not None:
+            driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(self._mode))

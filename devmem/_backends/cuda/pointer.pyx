@@ -1,0 +1,110 @@
+"""CuPy pointers that tell devmem when their last user goes. One is made for every array."""
+
+from cupy.cuda import BaseMemory, MemoryPool, runtime
+from cupy.cuda import MemoryPointer as _MemoryPointer
+from cupy.cuda.memory import PooledMemory
+
+cimport cython
+
+from ..._native.allocation cimport Allocation, Keepalive, track_external
+from ..._native.block_pool cimport Segment
+from ..._native.counters cimport ProcessTotals
+
+from ..._core import ledger as _books
+
+
+class PoolMemory(BaseMemory):
+    """A block of one of devmem's pools. Arrays, views and DLPack capsules all keep this alive."""
+
+    __slots__ = ("keepalive",)
+
+
+class WatchedMemory(BaseMemory):
+    """Stands for another allocator's memory, which takes no weak reference, and frees it by dying."""
+
+    __slots__ = ("keepalive", "real")
+
+    def __getattr__(self, name):
+        return getattr(object.__getattribute__(self, "real"), name)
+
+
+cdef ProcessTotals process = _books.ledger
+cdef str TAG = _books.KEEPALIVE_ATTRIBUTE
+cdef object LARGE = 1 << 20
+cdef object MemoryPointer = _MemoryPointer
+cdef object pool_memory = PoolMemory, watched_memory = WatchedMemory
+
+
+def pointer_to(Allocation allocation not None, Keepalive keepalive):
+    memory = pool_memory()
+    if allocation.block != NULL:
+        start = allocation.block.offset + allocation.front
+        memory.ptr = <size_t>(<Segment>allocation.block.segment).memory.ptr + start
+        memory.size = allocation.nbytes
+    memory.device_id = allocation.pool.device_index
+    memory.keepalive = keepalive
+    return MemoryPointer(memory, 0)
+
+
+@cython.final
+cdef class Watcher:
+    """An allocator that passes each request on unchanged, and puts the result on the books.
+
+    `tracker` has the ledger's `accounts` by device number, and hears of failures and of a pool that grew.
+    It may also serve a request in `inner`'s place, or refuse it.
+    `pool` is the CuPy pool that `inner` takes from, if there is one.
+    """
+
+    cdef readonly object inner
+    cdef object _tracker, _pool
+    cdef dict _accounts
+    cdef bint _can_tag
+
+    def __init__(self, inner, pool, tracker):
+        self.inner, self._pool, self._tracker, self._accounts = inner, pool, tracker, tracker.accounts
+        # CuPy's own pool makes a new object for each request. If it takes attributes, it needs no wrapper.
+        self._can_tag = type(pool) is MemoryPool and PooledMemory.__dictoffset__ != 0
+
+    def __call__(self, size):
+        if process.pooling or process.sanitizer is not None or process.cap_for is not None:
+            if (pointer := self._tracker.intercept(self.inner, self._pool, size)) is not None:
+                return pointer
+        try:
+            pointer = self._ask_pool(size) if self._pool is not None and size >= LARGE else self.inner(size)
+        except Exception as error:
+            self._tracker.failed(size, error)
+            raise
+        if not size:
+            return pointer
+        real = pointer.mem
+        if not self._can_tag and (type(real) in (pool_memory, watched_memory) or hasattr(real, TAG)):
+            return pointer  # It is on the books already.
+        address, device = pointer.ptr, pointer.device_id
+        account = self._accounts.get(device) or self._tracker.account(device)
+        if account is None:  # The hooks were undone.
+            return pointer
+        keepalive = track_external(account, size, address)
+        if self._can_tag:
+            setattr(real, TAG, keepalive)
+            return pointer
+        memory = watched_memory()
+        memory.ptr, memory.size, memory.device_id = real.ptr, real.size, device
+        memory.real, memory.keepalive = real, keepalive
+        return MemoryPointer(memory, address - real.ptr)
+
+    cdef _ask_pool(self, size):
+        """Pass on a large request, and tell the tracker if it made the pool grow."""
+        device = runtime.getDevice()
+        account = self._accounts.get(device) or self._tracker.account(device)
+        if account is None:
+            return self.inner(size)
+        before = self._pool.total_bytes() - account.library_pending
+        account.library_pending += size
+        try:
+            pointer = self.inner(size)
+        finally:
+            account.library_pending -= size
+        after = self._pool.total_bytes() - account.library_pending
+        if after != before:
+            self._tracker.fetched(account, pointer.ptr, pointer.mem.size, after)
+        return pointer

@@ -1,0 +1,1 @@
+# Its functions are for compiled code only. callers.pxd declares them.

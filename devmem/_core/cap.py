@@ -1,0 +1,29 @@
+"""`devmem run --limit`: one ceiling for each device, over devmem's pools and the libraries' own memory."""
+
+from __future__ import annotations
+
+import gc
+from typing import TYPE_CHECKING
+
+from .ledger import ledger
+from .pool_policy import caching_pools, trim_pools
+from .shortage import explain_cap
+
+if TYPE_CHECKING:
+    from .errors import OutOfMemoryError
+    from .ledger import Account
+
+
+def admit(account: Account, nbytes: int, error: type[OutOfMemoryError]) -> None:
+    """Raise `error` unless a library's own allocation fits, if need be after freeing what can be freed."""
+    if nbytes <= account.room_under_cap():
+        return
+    for collects in (False, True):
+        if collects:
+            gc.collect()
+        trim_pools(caching_pools(account))
+        if nbytes <= account.room_under_cap():
+            return
+    message = explain_cap(account, nbytes)
+    ledger.note_failure(account, nbytes, message)
+    raise error(message)

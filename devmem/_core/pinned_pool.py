@@ -1,0 +1,122 @@
+"""A pool of page-locked host memory: the same block pool as for a device, over the host's segments."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .._native.allocator import Allocator
+from .backend import DeviceInfo, MemorySource
+from .errors import OutOfMemoryError
+from .ledger import ledger
+from .pool_policy import CachingPool
+from .queues import Timeline
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from .._native.allocation import Allocation, Keepalive
+    from .backend import Device
+    from .queues import Fence, Queue
+
+_HEADROOM = 1.5
+
+
+class PinnedBlock:
+    """What NumPy arrays over pinned memory have as their base, and so keep alive."""
+
+    def __init__(self, address: int, nbytes: int, keepalive: Keepalive | None) -> None:
+        self.keepalive = keepalive
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": (nbytes,),
+            "typestr": "|u1",
+            "data": (address, False),
+        }
+
+
+def pinned_allocation(array: NDArray[Any]) -> Allocation | None:
+    base: object = array
+    while isinstance(base, np.ndarray):
+        base = base.base
+    return base.keepalive.allocation if isinstance(base, PinnedBlock) and base.keepalive else None
+
+
+class _Host(Timeline):
+    """The host's work is done when its call returns. A transfer in flight holds its block by itself."""
+
+    done = True
+
+    def record(self) -> _Host:
+        return self
+
+    def synchronize(self) -> None:
+        pass
+
+    def wait(self, event: Any) -> None:
+        pass
+
+    def is_abandoned(self) -> bool:
+        return False
+
+
+class _PinnedSource(MemorySource):
+    def __init__(self, device: Device) -> None:
+        import psutil  # Here, as it is slow to import.
+
+        ram = psutil.virtual_memory().total
+        largest = ram if device.max_pinned_bytes is None else min(ram, device.max_pinned_bytes)
+        self.info = DeviceInfo(f"the host (pinned for {device.info.id})", "host memory", ram, largest)
+        self.alignment = device.alignment
+        self.native_key = device.native_key
+        self._device = device
+        self._host = _Host(None, in_order=True)
+
+    def queue(self, handle: Any = None) -> Timeline:
+        return self._host
+
+    def owns(self, handle: Any) -> bool:
+        return False
+
+    def allocate(self, nbytes: int) -> Any:
+        return self._device.allocate_pinned(nbytes)
+
+    def free(self, memory: Any, fences: list[Fence]) -> None:
+        memory.free()
+
+    def wrap(self, allocation: Allocation, keepalive: Keepalive | None) -> PinnedBlock | None:
+        if (segment := allocation.segment) is None:
+            return None
+        return PinnedBlock(segment.memory.address + allocation.offset, allocation.nbytes, keepalive)
+
+    def trim_library(self) -> int:
+        return self._device.trim_library()
+
+    def capturing_queue(self) -> Queue | None:
+        return self._device.capturing_queue()
+
+
+class PinnedPool(CachingPool):
+    """It never gives a segment back in order to grow, because on CUDA that waits for all queued work.
+
+    So it splits any segment for any request. And once a request has outgrown an idle segment, it takes half
+    as much again, so that a buffer that keeps growing does not leave a segment behind at each size.
+    """
+
+    def __init__(self, device: Device, *, pooling: bool) -> None:
+        source = _PinnedSource(device)
+        account = ledger.pinned_account(device.info.id, source.info)
+        super().__init__(source, account, source.info.total_bytes, pooling=pooling)
+
+    def stage(self, nbytes: int) -> NDArray[np.uint8]:
+        """An array that owns its memory, for a transfer to pass through."""
+        return np.asarray(Allocator(self, None, lambda: self, OutOfMemoryError)(nbytes))
+
+    def _make_room(self, allocation: Allocation, size: int, pressed: bool) -> bool:
+        return self.take_anywhere(allocation)
+
+    def _segment_size(self, size: int) -> int:
+        has_outgrown = self._smallest_large_unit < size and self.idle_segments(1)
+        roomy = int(size * _HEADROOM) // self.source.alignment * self.source.alignment if has_outgrown else 0
+        return max(super()._segment_size(size), min(roomy, self.source.info.max_alloc_bytes))

@@ -1,0 +1,100 @@
+"""The part of a pool that knows queues: which free list a request uses, and when a list's work is done."""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from .._native.allocation import TrackedPool
+from . import leaks, ordering, sizes
+from .errors import CaptureError, ReleasedError
+from .free_lists import QueueFreeList
+from .units import format_bytes
+
+if TYPE_CHECKING:
+    from .._native.allocation import Allocation
+    from .backend import MemorySource
+    from .ledger import Account
+    from .queues import Timeline
+
+_PENDING_POLLED = 16
+_MAX_KNOWN_QUEUES = 64
+
+
+class QueuedPool(TrackedPool[QueueFreeList]):
+    layout = staticmethod(sizes.layout)
+    report_leak = staticmethod(leaks.report_leak)
+
+    def __init__(self, source: MemorySource, account: Account) -> None:
+        super().__init__(account, source.alignment, source.index, source.current_index, source.current_queue)
+        self.source = source
+        self.account = account
+        self.wrap, self.capture_probe = source.wrap, source.capture_probe
+        self._free_lists: weakref.WeakValueDictionary[Timeline, QueueFreeList] = weakref.WeakValueDictionary()
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise ReleasedError(
+                f"this pool on {self.account.id} is closed. Make a new Pool, "
+                "or call devmem.context() for a new context after release_all()."
+            )
+
+    def released_error(self, allocation: Allocation) -> ReleasedError:
+        name = f"buffer {allocation.label!r}" if allocation.label else "buffer"
+        end = f"closed at {allocation.closed_at}" if allocation.closed_at else "reclaimed by its finalizer"
+        advice = "Read it with get() before it closes, or let it outlive its scope with keep() or detach()."
+        return ReleasedError(
+            f"the {format_bytes(allocation.nbytes)} {name} allocated at {allocation.site} was {end}. "
+            f"{allocation.advice or advice}"
+        )
+
+    def find_free_list(self, handle: Any) -> QueueFreeList:
+        self.check_open()
+        source = self.source
+        if handle is not None and not source.owns(handle):
+            raise ValueError(
+                f"{handle!r} belongs to another context than this one on {source.info.id}. "
+                "Use devmem.alloc(..., queue=queue) or devmem.context(queue)."
+            )
+        queue = source.queue(handle)
+        if queue not in self._free_lists:
+            # A program that makes a queue for each request must not leave them all here.
+            self._forget_abandoned_queues()
+            self._poll(None)
+        own = self.free_list_of(queue)
+        # CUDA's per-thread stream is one object that stands for a different queue in each thread.
+        if queue.in_order or source.current_queue is None:
+            self.remember_queue(own, handle is None)
+        return own
+
+    def free_list_of(self, queue: Timeline) -> QueueFreeList:
+        return self._free_lists.get(queue) or self._free_lists.setdefault(queue, QueueFreeList(queue))
+
+    def refuse_in_capture(self, own: QueueFreeList) -> None:
+        if self.source.capturing_queue() is not None or own.queue.is_capturing():
+            raise CaptureError(
+                "cannot allocate while a CUDA graph is being captured, as the graph would use the memory "
+                "after it is freed. Allocate before the capture, and keep that open while the graph lives."
+            )
+
+    def note_queue(self, allocation: Allocation, handle: Any) -> None:
+        ordering.note(allocation, self.source.queue(handle))
+
+    def use_queue(self, allocation: Allocation, handle: Any, again: bool) -> None:
+        ordering.use(allocation, self.source.queue(handle), again=again)
+
+    def _forget_abandoned_queues(self) -> None:
+        known = self.known_free_lists()
+        for each in known:
+            if len(known) >= _MAX_KNOWN_QUEUES or each.queue.is_abandoned():
+                self.forget_queue(each)
+
+    def _poll(self, own: QueueFreeList | None, most_pending: int = _PENDING_POLLED) -> list[QueueFreeList]:
+        """Make ready the blocks of every list but `own` whose work is done. Returns the lists."""
+        polled = [each for each in self.reusable_free_lists() if each is not own]
+        polled += self.pending_free_lists(most_pending)
+        for each in polled:
+            self.flush(each)
+            each.mark()
+            self.advance(each, each.passed())
+        return polled

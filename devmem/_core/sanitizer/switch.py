@@ -1,0 +1,71 @@
+"""Turns the sanitizer on and off, and makes the checks that cover all memory."""
+
+from __future__ import annotations
+
+import atexit
+from contextlib import suppress
+from typing import Self
+
+from ..errors import CorruptionError
+from ..ledger import ledger
+from ..pool_policy import caching_pools
+from ..settings import switch
+from . import damage, quarantine
+
+
+class Sanitize:
+    """What `sanitize()` returns. Leaving its ``with`` block checks all memory, and restores the setting."""
+
+    def __init__(self, previous: bool) -> None:
+        self._previous = previous
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        sanitize(self._previous)
+        try:
+            check_everything()
+        except CorruptionError as corruption:
+            if error is None:
+                raise
+            error.add_note(f"The sanitizer also found: {corruption}")
+
+
+def sanitize(on: bool = True) -> Sanitize:
+    """Turn the sanitizer on or off for the process, or for a ``with`` block.
+
+    New device memory is filled with 0xFF and gets guard bytes, and freed memory waits in a quarantine.
+    A write to a guard raises `CorruptionError` by the buffer's next `get()` or `close()`. Other damage raises
+    at the end of the block, or in `release_all()`. Under `install()` it covers the libraries' own memory too.
+    """
+    previous = ledger.sanitizer is not None
+    ledger.sanitizer = quarantine.serve if on else None
+    return Sanitize(previous)
+
+
+def sanitize_setting() -> bool:
+    return switch("DEVMEM_SANITIZE", False)
+
+
+def inspect_everything() -> None:
+    for pool in [] if ledger.forked else caching_pools():
+        if pool.quarantine is not None:
+            pool.quarantine.inspect_all()
+
+
+def check_everything() -> None:
+    inspect_everything()
+    damage.raise_any(damage.unraised())
+
+
+@atexit.register
+def _log_at_exit() -> None:
+    inspect_everything()
+    if not ledger.forked:
+        damage.log_unraised()
+
+
+# pytest imports devmem in every run, so a bad value must not raise here. Opening a device raises for it.
+with suppress(ValueError):
+    sanitize(sanitize_setting())

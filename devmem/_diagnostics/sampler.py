@@ -1,0 +1,134 @@
+"""A thread that reads the meters as a program runs. It needs no NumPy, and `threading` does not list it."""
+
+from __future__ import annotations
+
+import _thread
+import signal
+import sys
+import threading
+import time
+from typing import TYPE_CHECKING
+
+from .._backends.meters import guess_meters
+from .._core.origins import origin_of
+from .._native.sites import SiteFinder
+from .rises import Rises, Running
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from .._core.backend import Meter
+
+# Seconds between samples: with no meter, as a rule, and just after a rise.
+_IDLE_PAUSE, _PAUSE, _SHORT_PAUSE = 0.05, 0.01, 0.001
+_ALERT_SECONDS = 0.3
+_SHARE = 20  # It waits at least this many times as long as a sample takes.
+
+
+class Sampler:
+    """`known_bytes()` gives the meters of the devices in use, each with the bytes that are accounted for.
+
+    It gives None for a meter whose bytes cannot be told just now, and that meter misses this sample.
+    `tensor_bytes()` gives what PyTorch has in use, by device. `on_tick` is called after each sample.
+    """
+
+    def __init__(
+        self,
+        known_bytes: Callable[[], dict[Meter, int | None]],
+        tensor_bytes: Callable[[], dict[str, int]],
+        on_tick: Callable[[], None],
+    ) -> None:
+        self.rises: dict[Meter, Rises] = {}
+        self.tensor_rises: dict[str, Rises] = {}
+        self.untracked: dict[Meter, int] = {}
+        self.whole_card: set[Meter] = set()  # The meters that cannot tell this process from others.
+        self.problem = ""  # The last error in this thread.
+        self.began = time.monotonic()
+        self._known_bytes = known_bytes
+        self._tensor_bytes = tensor_bytes
+        self._on_tick = on_tick
+        self._sites = SiteFinder(origin_of)
+        self._guessed: list[Meter] = []
+        self._next_guess = self._last_sample = 0.0
+        self._children = _children_page_faults()
+        self._stopped = False
+
+    def seconds(self) -> float:
+        return time.monotonic() - self.began
+
+    def start(self) -> None:
+        _thread.start_new_thread(self._run, ())
+
+    def stop(self) -> None:
+        self._stopped = True
+
+    def _run(self) -> None:
+        if sys.platform != "win32":  # A signal that came here would not wake the main thread.
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        pause = _PAUSE
+        while not self._stopped:
+            working = time.thread_time()
+            self._attempt(self._sample, pause)
+            cost = time.thread_time() - working
+            self._attempt(self._on_tick)
+            all_rises = [*self.rises.values(), *self.tensor_rises.values()]
+            is_alert = any(self.seconds() < each.last_rise + _ALERT_SECONDS for each in all_rises)
+            is_measuring = self.untracked or self.tensor_rises
+            pause = (_SHORT_PAUSE if is_alert else _PAUSE) if is_measuring else _IDLE_PAUSE
+            pause = max(pause, min(_SHARE * cost, 0.25))
+            self._last_sample = self.seconds()
+            time.sleep(pause)
+
+    def _attempt(self, step: Callable[..., None], *args: object) -> None:
+        try:
+            step(*args)
+        except Exception as error:  # It must not disturb the program, so the report tells of it.
+            self.problem = f"{type(error).__name__}: {error}"
+
+    def _sample(self, pause: float) -> None:
+        # The stacks come first. Reading a meter lets go of the GIL, and the program moves on.
+        threads = self._sites.other_threads()
+        now = self.seconds()
+        was_held_up = now - self._last_sample > pause + 0.002
+        tensors = self._tensor_bytes()
+        known = self._known_bytes() or dict.fromkeys(self._guess(now), 0)
+        if not known and not tensors:
+            return
+        main = threads.pop(threading.main_thread().ident or 0, [])
+        running = Running.of([*threads.values(), main])
+        for device in tensors.keys() | self.tensor_rises.keys():
+            rises = self.tensor_rises.setdefault(device, Rises(counts_host_memory=False))
+            rises.add(tensors.get(device, 0), now, running, was_held_up=was_held_up)
+        # A CPU driver runs the linker for each kernel that it compiles.
+        children, self._children = self._children, _children_page_faults()
+        untracked = {}
+        for meter, accounted in known.items():
+            if accounted is None:
+                if meter in self.untracked:
+                    untracked[meter] = self.untracked[meter]
+                continue
+            if (used := meter.process_bytes()) is None and (used := meter.card_bytes()) is not None:
+                self.whole_card.add(meter)
+            if used is not None:
+                if meter not in self.rises:
+                    self.rises[meter] = Rises(counts_host_memory=meter.counts_host_memory)
+                if children != self._children:
+                    self.rises[meter].note_build(now)
+                self.rises[meter].add(used - accounted, now, running, was_held_up=was_held_up)
+                untracked[meter] = max(used - accounted, 0)
+        self.untracked = untracked
+
+    def _guess(self, now: float) -> list[Meter]:
+        if now >= self._next_guess:
+            working = time.thread_time()
+            self._guessed = guess_meters()
+            self._next_guess = now + (1.0 if self._guessed else 100 * (time.thread_time() - working))
+        return self._guessed
+
+
+def _children_page_faults() -> int:
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt

@@ -1,0 +1,112 @@
+cimport cython
+from cpython.ref cimport PyObject
+
+from .block_pool cimport Block, BlockPool, FreeList, Segment
+from .counters cimport ProcessTotals, SiteTotals
+from .link cimport Link
+from .sites cimport CallSite
+from .stacks cimport StackTotals
+
+
+cdef extern from *:
+    """
+    #if PY_VERSION_HEX < 0x030D0000
+    #define Py_IsFinalizing _Py_IsFinalizing
+    #endif
+    """
+    bint Py_IsFinalizing()
+
+
+cpdef enum State:
+    NEW  # It has no block yet.
+    OPEN  # A buffer owns it.
+    HELD  # Only arrays or handles own it. It counts as live.
+    RETAINED  # It was closed, but an array or handle still holds it.
+    EXTERNAL  # A library made it by itself, and devmem only counts it.
+    FREED
+
+
+cdef class AllocationList:
+    cdef Link members
+
+
+cdef class TrackedPool(BlockPool):
+    cdef readonly ProcessTotals process
+    cdef readonly bint closed
+    cdef public bint caching
+    cdef public object capture_probe
+    cdef size_t rounding
+    cdef Link members
+    cdef object device_index, current_device, current_queue
+    cdef FreeList default_list, last_list
+    cdef dict known_lists
+    cdef readonly dict quarantined
+
+    cdef bint is_current(self) except -1
+    cdef FreeList known_list(self, queue)
+    cdef Allocation request(self, size_t nbytes, queue, CallSite site, label, State state)
+    cdef int serve(self, Allocation allocation, error) except -1
+    cdef size_t _size_for(self, Allocation allocation) except? 0
+    cdef bint _attach(self, Allocation allocation, Block *block) except -1
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(64)
+cdef class Allocation:
+    cdef readonly State state
+    cdef readonly size_t nbytes
+    cdef readonly long long serial
+    cdef readonly CallSite site, closed_at
+    cdef readonly object label, stack
+    cdef readonly SiteTotals totals
+    cdef readonly StackTotals stack_totals
+    cdef readonly size_t address  # Of an external allocation, where the library tells it.
+    cdef readonly FreeList free_list
+    cdef readonly object queue
+    cdef readonly AllocationList scope
+    cdef public bint exposed
+    cdef public str advice
+    cdef public object last_transfer, guards
+    cdef readonly size_t front
+    cdef size_t padding  # The guard bytes on both sides together.
+    cdef TrackedPool pool
+    cdef Block *block
+    cdef State first_state
+    cdef Link _pool_link, _scope_link
+    # Each of these two holds the allocation, and clears the pointer as it dies.
+    cdef PyObject *_keepalive
+    cdef PyObject *_revocable
+
+    cpdef int check_open(self) except -1
+    cpdef int close(self, CallSite site) except -1
+    cpdef int check_guards(self) except -1
+    cpdef int move_to(self, AllocationList scope) except -1
+    cpdef RevocableHandle revocable(self, handle)
+    cdef Keepalive keepalive(self)
+    cdef void end_external(self) noexcept
+    cdef void offer_for_reuse(self) noexcept
+    cdef int owner_died(self) except -1
+    cdef int _let_go(self, CallSite closed_at) except -1
+    cdef int _note_current_queue(self) except -1
+    cdef int _settle(self, CallSite closed_at) except -1
+    cdef int _free(self, bint leaked, bint by_close) except -1
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(64)
+cdef class Keepalive:
+    cdef readonly Allocation allocation
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class RevocableHandle:
+    cdef readonly Allocation allocation
+    cdef object _handle
+    cdef Keepalive _keepalive
+    cpdef get(self)
+
+
+cpdef Keepalive track_external(totals, size_t nbytes, size_t address=*)

@@ -1,0 +1,359 @@
+"""The life of one allocation, from the request to the moment its last holder goes.
+
+`State` in the .pxd names the steps, and `docs/architecture.md` draws them.
+
+Every handle that devmem gives out keeps the allocation's one `Keepalive`, whose destructor tells the
+allocation that the last handle has gone.
+"""
+
+import sys
+
+cimport cython
+from cpython.ref cimport Py_INCREF, Py_REFCNT, Py_XDECREF
+from libc.stdint cimport SIZE_MAX, uint64_t
+
+from .block_pool cimport Fit
+from .counters cimport DeviceTotals, count_external, count_in_use, count_retained, is_row_for, totals_for
+from .link cimport owners
+
+from .._core.errors import fork_error
+
+
+cdef class AllocationList:
+    """Allocations that belong together, such as a scope's. It keeps none of them alive."""
+
+    def allocations(self):
+        return owners(&self.members)
+
+    def __bool__(self):
+        return not self.members.alone()
+
+
+cdef dict _modules = sys.modules
+cdef AllocationList _left_to_views = AllocationList()
+cdef PyObject *_spare = NULL  # A freed allocation that nothing else refers to.
+
+
+cdef inline Allocation _blank_allocation():
+    global _spare
+    if _spare == NULL:
+        return Allocation.__new__(Allocation)
+    cdef PyObject *spare = _spare
+    _spare = NULL
+    (<Allocation>spare).state, (<Allocation>spare).exposed = State.NEW, False
+    allocation = <Allocation>spare
+    Py_XDECREF(spare)
+    return allocation
+
+
+include "tracked_pool.pxi"
+
+
+cdef inline void _put_on_the_books(Allocation allocation, Link *members, State state) noexcept:
+    allocation.totals.device.process.serial += 1
+    allocation.serial = allocation.totals.device.process.serial
+    allocation.state = state
+    allocation._pool_link.owner = allocation._scope_link.owner = <void *>allocation
+    members.append(allocation._pool_link)
+    if allocation.stack_totals is not None:
+        allocation.stack_totals.add(allocation.nbytes, allocation.serial)
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(64)
+cdef class Allocation:
+    """One request, and its hold on a block.
+
+    `free_list` is where the block goes back to, and so says which queues may have work on it. `queue` is
+    the library's own object for the first of them, or None for the context's default. `exposed` is set
+    once the program has had a handle. `advice` replaces the usual advice in a `ReleasedError`.
+    `last_transfer` is the Python layer's note of the latest copy that did not wait.
+
+    Under the sanitizer, `guards` is its note of the guard bytes, of which `front` lie before the data.
+    """
+
+    @property
+    def segment(self):
+        return None if self.block == NULL else <Segment>self.block.segment
+
+    @property
+    def offset(self):
+        return 0 if self.block == NULL else self.block.offset + self.front
+
+    @property
+    def extent(self):
+        """The bytes that its block must have."""
+        return self.nbytes + self.padding
+
+    @property
+    def is_a_librarys(self):
+        """Whether an allocator made it, so that no buffer ever owned it."""
+        return self.first_state == State.HELD
+
+    def pad(self, size_t front, size_t back):
+        """Ask for guard bytes around the data, before the allocation is served."""
+        self.front, self.padding = front, front + back
+
+    cpdef int check_guards(self) except -1:
+        """Raise if the sanitizer finds, or has found, a bad write."""
+        if self.guards is not None and not self.pool.process.forked:
+            self.pool.quarantine.inspect(self)
+            self.guards.raise_damage()
+        return 0
+
+    @property
+    def block_size(self):
+        return 0 if self.block == NULL else self.block.size
+
+    @property
+    def view(self):
+        """An object of the back end's that stays with the block until that is split or merged."""
+        return None if self.block == NULL or self.block.view == NULL else <object>self.block.view
+
+    @view.setter
+    def view(self, value):
+        cdef PyObject *previous
+        if self.block != NULL:
+            Py_INCREF(value)
+            previous, self.block.view = self.block.view, <PyObject *>value
+            Py_XDECREF(previous)
+
+    def swap_free_list(self, FreeList expected not None, FreeList replacement not None):
+        """Change `free_list`, unless another thread has changed it from `expected` first."""
+        if self.free_list is expected:
+            self.free_list = replacement
+
+    cpdef int check_open(self) except -1:
+        if self.pool.process.forked:
+            raise fork_error()
+        if self.state != State.OPEN:
+            raise self.pool.released_error(self)
+
+    cdef Keepalive keepalive(self):
+        cdef Keepalive keepalive
+        if self._keepalive != NULL:
+            return <Keepalive>self._keepalive
+        keepalive = Keepalive.__new__(Keepalive)
+        keepalive.allocation = self
+        self._keepalive = <PyObject *>keepalive
+        return keepalive
+
+    cpdef RevocableHandle revocable(self, handle):
+        """The one revocable handle, which is made from `handle` if there is none."""
+        if self._revocable != NULL:
+            return <RevocableHandle>self._revocable
+        # Making it can start a collection, and so let another thread in. The state is read afterwards.
+        cdef RevocableHandle made = RevocableHandle.__new__(RevocableHandle)
+        if self._revocable != NULL:
+            return <RevocableHandle>self._revocable
+        made.allocation = self
+        if self._keepalive != NULL and (self.state != State.RETAINED or self.first_state != State.OPEN):
+            made._handle, made._keepalive = handle, <Keepalive>self._keepalive
+            self._revocable = <PyObject *>made
+        return made
+
+    cpdef int move_to(self, AllocationList scope) except -1:
+        """Leave the present scope, and join `scope` if it is not None and a buffer still owns this."""
+        previous = self.scope
+        self._scope_link.unlink()
+        self.scope = scope if self.state == State.OPEN else None
+        if self.scope is not None:
+            scope.members.append(self._scope_link)
+        del previous
+
+    def leave_to_views(self):
+        """Leave the scope. The program has only views, which cannot close it, so dropping them is no leak."""
+        self.move_to(_left_to_views)
+
+    cpdef int close(self, CallSite site) except -1:
+        """Free the block, or retain it if a handle holds it. A buffer's revocable handle is revoked."""
+        if self.state == State.OPEN or self.state == State.HELD:
+            self._let_go(site)
+            if self.guards is not None and self.state == State.RETAINED:
+                self.pool.quarantine.inspect(self)
+
+    def release(self):
+        """Close it from the calling line, and revoke its arrays even where they are its owners."""
+        self.close(self.pool.process.sites.caller())
+        if self._revocable != NULL and not self.pool.process.forked:
+            _revoke(<RevocableHandle>self._revocable)
+
+    def stop_tracking(self):
+        """Take an external allocation off the books."""
+        self.end_external()
+
+    cdef void end_external(self) noexcept:
+        if self.state == State.EXTERNAL:
+            self.state = State.FREED
+            self._pool_link.unlink()
+            count_external(self.totals, -1, -<long long>self.nbytes)
+            if self.stack_totals is not None:
+                self.stack_totals.remove(self.nbytes, self.totals.device.process.collecting)
+
+    cdef void offer_for_reuse(self) noexcept:
+        """Called by a holder as it dies. If that was the last, the next request may get this object."""
+        global _spare
+        if _spare == NULL and self.state == State.FREED and Py_REFCNT(self) == 1:
+            if self.stack is None and self.advice is None and self.last_transfer is None and not self.padding:
+                Py_INCREF(self)
+                _spare = <PyObject *>self
+
+    cdef int owner_died(self) except -1:
+        """Called when the buffer of an open allocation, or the last handle of any other, has died."""
+        # At exit the memory goes with the process, and the modules of the Python layer may be gone.
+        return 0 if Py_IsFinalizing() else self._let_go(None)
+
+    cdef int _let_go(self, CallSite closed_at) except -1:
+        if self.pool.process.forked:
+            return 0
+        if not self.exposed or self.pool.current_queue is None:
+            return self._settle(closed_at)
+        try:
+            self._note_current_queue()
+        except BaseException:
+            # That was Ctrl-C. The block must still go back, and still behind that queue's work.
+            self._note_current_queue()
+            raise
+        finally:
+            self._settle(closed_at)
+        return 0
+
+    cdef int _note_current_queue(self) except -1:
+        """The queue that is current when a holder goes is the likeliest to have work on the memory."""
+        try:
+            queue = self.pool.current_queue(self.pool.device_index)
+        except RuntimeError:  # The driver is broken, so this thread has queued nothing.
+            return 0
+        cdef FreeList own = self.free_list
+        if own is not None and not (own.reusable and own.queue_id == <size_t><void *>queue):
+            self.pool.note_queue(self, queue)
+        return 0
+
+    cdef int _settle(self, CallSite closed_at) except -1:
+        """Make the one change of state that follows from a close, or from a death if `closed_at` is None."""
+        cdef State before = self.state
+        cdef bint is_leak
+        if before == State.FREED or (before == State.RETAINED and closed_at is not None):
+            return 0  # Another thread was first.
+        if closed_at is not self.closed_at and (closed_at is not None or before == State.OPEN):
+            self.closed_at = closed_at
+        if self._keepalive == NULL:
+            is_leak = before == State.OPEN and closed_at is None and self.scope is None
+            return self._free(is_leak, closed_at is not None)
+        if closed_at is None:
+            self.state = State.HELD if before == State.OPEN else before
+        else:
+            self.state = State.RETAINED
+            count_retained(self.totals, 1, self.nbytes)
+        scope = self.scope
+        self.move_to(None)
+        if before == State.OPEN and closed_at is not None and self._revocable != NULL:
+            _revoke(<RevocableHandle>self._revocable)
+        del scope
+        return 0
+
+    cdef int _free(self, bint leaked, bint by_close) except -1:
+        cdef bint is_unwanted, needs_policy = False
+        cdef FreeList target = self.free_list
+        if self.state == State.RETAINED:
+            count_retained(self.totals, -1, -<long long>self.nbytes)
+        count_in_use(self.totals, -1, -<long long>self.nbytes)
+        if self.stack_totals is not None:
+            self.stack_totals.remove(self.nbytes, self.pool.process.collecting)
+        self.pool.totals.leaked_count += leaked
+        self.state, self.free_list = State.FREED, None
+        self._pool_link.unlink()
+        self._scope_link.unlink()
+        if self.guards is not None:  # It keeps its block until `end_quarantine`.
+            self.pool.quarantined[self] = target
+        elif self.block != NULL:
+            self.pool.give_block(self.block, target)
+            is_unwanted = not self.pool.caching and (<Segment>self.block.segment).users == 0
+            needs_policy = is_unwanted or not target.reusable
+            self.block = NULL
+        # The change is complete, so destructors may run from here on. A closed buffer must pin no queue.
+        if self.queue is not None:
+            self.queue = None
+        if self.scope is not None:
+            self.scope = None
+        if self.pool.stale_views:
+            self.pool.drop_stale_views()
+        if needs_policy:
+            self.pool.after_free(target)
+        if self.guards is not None:
+            self.pool.quarantine.admit(self, by_close)
+        if leaked:
+            self.pool.report_leak(self)
+        return 0
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(64)
+cdef class Keepalive:
+    """Holds an allocation's block for as long as it lives.
+
+    The cycle collector does not track it. So it dies only when its last holder has really gone, and not
+    while a user's ``__del__`` can still use that holder or bring it back to life.
+    """
+
+    def __dealloc__(self):
+        cdef Allocation allocation = self.allocation
+        if allocation is None:
+            return
+        allocation._keepalive = NULL
+        if allocation.state == State.EXTERNAL:
+            allocation.end_external()
+        elif allocation.state == State.HELD or allocation.state == State.RETAINED:
+            allocation.owner_died()
+        allocation = None
+        self.allocation.offer_for_reuse()
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class RevocableHandle:
+    """A buffer's handle. Arrays that reach their memory only through this lose it when the buffer closes."""
+
+    cpdef get(self):
+        """The handle, which holds the memory for as long as the caller has it."""
+        if self.allocation.pool.process.forked:
+            raise fork_error()
+        if self._keepalive is None:
+            raise self.allocation.pool.released_error(self.allocation)
+        return self._handle
+
+    def __dealloc__(self):
+        if self.allocation is not None and self.allocation._revocable == <PyObject *>self:
+            self.allocation._revocable = NULL
+            if self.allocation.pool.process.forked:  # The handle's destructor would call the parent's driver.
+                Py_INCREF(self._handle)
+
+
+cdef int _revoke(RevocableHandle revocable) except -1:
+    handle, keepalive = revocable._handle, revocable._keepalive
+    revocable._handle, revocable._keepalive = None, None
+    del handle, keepalive
+    return 0
+
+
+cpdef Keepalive track_external(totals, size_t nbytes, size_t address=0):
+    """Count an allocation that a library made by itself, for as long as the result lives."""
+    cdef ProcessTotals process = (<DeviceTotals?>totals).process
+    cdef Allocation allocation = _blank_allocation()
+    cdef StackTotals stack = None if process.stacks is None else process.stacks.current(None, totals)
+    # The stack has the user's line already, which saves a second walk.
+    cdef CallSite site = stack.site if stack is not None and stack.calls else process.sites.user()
+    allocation.nbytes, allocation.address, allocation.label = nbytes, address, None
+    allocation.site, allocation.stack_totals = site, stack
+    allocation.totals = totals_for(<DeviceTotals>totals, site, None)
+    cdef Keepalive keepalive = allocation.keepalive()
+    _put_on_the_books(allocation, &process.externals, State.EXTERNAL)
+    count_external(allocation.totals, 1, nbytes)
+    process.observe(stack)
+    return keepalive
+
+
+def external_allocations(ProcessTotals process not None):
+    return owners(&process.externals)

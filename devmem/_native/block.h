@@ -1,0 +1,118 @@
+// A block, and the ordered index in which free blocks are searched for the best fit.
+#pragma once
+
+#include <Python.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <set>
+#include <tuple>
+#include <vector>
+
+#include "link.h"
+
+struct Block;
+
+// Smallest first. Among equals the oldest segment wins, so that the newer ones can fall idle.
+struct ByFit {
+    using is_transparent = void;
+    bool operator()(const Block *a, const Block *b) const;
+    bool operator()(const Block *block, size_t size) const;
+};
+
+using BlockSet = std::set<Block *, ByFit>;
+
+struct Block {
+    size_t size = 0;
+    size_t offset = 0;
+    uint64_t segment_number = 0;
+    void *segment = nullptr;
+    Block *before = nullptr;  // Its neighbours in the segment.
+    Block *after = nullptr;
+
+    void *free_list = nullptr;  // Null while the block is in use.
+    bool binned = false;
+    Block *below = nullptr;  // The next block in its bin, or in the pool's stack of spare structs.
+    uint64_t stamp = 0;      // When it joined its free list, on that list's clock.
+    Link age;
+
+    PyObject *view = nullptr;  // An object that the back end keeps for as long as the block stays whole.
+
+    // A block brings its own tree node, so that adding it to an index allocates nothing and cannot fail.
+    BlockSet::node_type node;
+    BlockSet::iterator position;
+    size_t size_class = 0;
+
+    Block() {
+        age.owner = this;
+        BlockSet scratch{this};
+        node = scratch.extract(scratch.begin());
+    }
+};
+
+inline bool ByFit::operator()(const Block *a, const Block *b) const {
+    if (a->size != b->size) return a->size < b->size;
+    return std::tie(a->segment_number, a->offset) < std::tie(b->segment_number, b->offset);
+}
+
+inline bool ByFit::operator()(const Block *block, size_t size) const { return block->size < size; }
+
+inline bool fits_better(const Block *a, const Block *b) { return ByFit()(a, b); }
+
+// The base-2 logarithm in eighths, rounded down. The exponent and first bits of a double are just that.
+inline size_t log2_in_eighths(uint64_t value) {
+    double number = (double)value;
+    uint64_t bits;
+    std::memcpy(&bits, &number, sizeof bits);
+    return (bits >> 49) - 1023 * 8;
+}
+
+// Free blocks in order of fit. They are spread over size classes, eight for each doubling of size, so
+// that each tree has only a block or two. A bitmap says which classes have any.
+class FreeIndex {
+  public:
+    static constexpr size_t MAX_CLASSES = 256;
+
+    // Call it once, before any other method. An index that will hold few blocks needs only one class.
+    void set_class_count(size_t count) { classes.resize(count); }
+
+    void add(Block *block) {
+        size_t index = block->size_class = class_of(block->size);
+        block->position = classes[index].insert(classes[index].end(), std::move(block->node));
+        occupied[index / 64] |= uint64_t{1} << index % 64;
+    }
+
+    void remove(Block *block) {
+        size_t index = block->size_class;
+        block->node = classes[index].extract(block->position);
+        occupied[index / 64] ^= uint64_t{classes[index].empty()} << index % 64;
+    }
+
+    Block *smallest(size_t size) const {
+        size_t index = class_of(size);
+        return at_or_after(index, classes[index].lower_bound(size));
+    }
+
+    Block *next(Block *block) const { return at_or_after(block->size_class, std::next(block->position)); }
+
+  private:
+    size_t class_of(size_t size) const {
+        size_t above_64_bytes = log2_in_eighths(std::max(size, size_t{64})) - log2_in_eighths(64);
+        return std::min(above_64_bytes, classes.size() - 1);
+    }
+
+    Block *at_or_after(size_t index, BlockSet::iterator position) const {
+        if (position != classes[index].end()) return *position;
+        for (size_t first = index + 1; first < classes.size(); first = (first | 63) + 1) {
+            if (uint64_t bits = occupied[first / 64] >> first % 64) {
+                uint64_t lowest_bit = bits & (~bits + 1);
+                return *classes[first + log2_in_eighths(lowest_bit) / 8].begin();
+            }
+        }
+        return nullptr;
+    }
+
+    std::vector<BlockSet> classes;
+    uint64_t occupied[MAX_CLASSES / 64] = {};
+};

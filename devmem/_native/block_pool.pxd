@@ -1,0 +1,93 @@
+cimport cython
+from cpython.ref cimport PyObject
+from libc.stdint cimport uint64_t
+
+from .counters cimport DeviceTotals
+from .link cimport Link
+
+
+cdef extern from "block.h":
+    cdef cppclass Block:
+        Block() except +
+        size_t size, offset
+        uint64_t segment_number, stamp
+        void *segment
+        void *free_list
+        Block *before
+        Block *after
+        Block *below
+        bint binned
+        Link age
+        PyObject *view
+
+    cdef cppclass FreeIndex:
+        void set_class_count(size_t count) except +
+        void add(Block *block)
+        void remove(Block *block)
+        Block *smallest(size_t size)
+        Block *next(Block *block)
+
+    const size_t MAX_CLASSES "FreeIndex::MAX_CLASSES"
+    bint fits_better(Block *a, Block *b)
+
+
+cdef enum:
+    BIN_COUNT = 256
+
+
+cdef struct Fit:
+    # Which free blocks a request accepts.
+    size_t size
+    bint small  # Whether to look in small segments or in large ones.
+    size_t max_busy_unit  # The largest `unit` of a segment that has other blocks in use,
+    size_t max_idle_unit  # and of one that has none.
+    bint recurring_only
+    uint64_t max_stamp
+    size_t patience  # How many blocks that are large enough to pass over, before giving up.
+
+
+@cython.final
+@cython.no_gc
+cdef class Segment:
+    cdef public object memory
+    cdef readonly size_t size, unit
+    cdef readonly bint recurring
+    cdef bint small
+    cdef Py_ssize_t users
+    cdef uint64_t number
+    cdef void *pool
+    cdef Block *first
+    cdef Link link, idle_link
+
+
+cdef class FreeList:
+    cdef readonly bint reusable
+    cdef readonly uint64_t stamp
+    cdef size_t queue_id
+    cdef bint may_capture
+    cdef FreeIndex small, large
+    cdef Link by_age, binned_small, binned_large
+    cdef Block **bins
+    cdef Link link
+    cdef int set_class_count(self, size_t count) except -1
+
+
+cdef class BlockPool:
+    cdef readonly DeviceTotals totals
+    cdef readonly size_t reserved, in_use
+    cdef public size_t peak, limit, allowance
+    cdef public size_t small_size, busy_ratio, idle_ratio, max_surplus
+    cdef FreeList ready
+    cdef Link segments, idle, reusable_lists, pending_lists
+    cdef Block *spares
+    cdef uint64_t segment_count
+    cdef list stale_views
+
+    cdef int prepare(self) except -1
+    cdef int drop_stale_views(self) except -1
+    cdef Fit usual_fit(self, size_t size) noexcept
+    cdef Block *take_block(self, FreeList own, size_t size) noexcept
+    cdef Block *take_fitting(self, FreeList own, Fit *fit) noexcept
+    cdef Block *take_from(self, FreeList source, Fit *fit) noexcept
+    cdef Block *add_segment(self, Segment segment, size_t size) except? NULL
+    cdef void give_block(self, Block *block, FreeList target) noexcept

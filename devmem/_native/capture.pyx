@@ -1,0 +1,61 @@
+"""Finds the scope, if any, that owns a new buffer."""
+
+import sys
+from contextvars import ContextVar
+
+cimport cython
+from cpython.contextvars cimport get_value
+from cpython.pythread cimport PyThread_get_thread_ident
+
+captures = ContextVar("devmem_scope", default=None)
+
+cdef object _captures = captures
+cdef dict _modules = sys.modules
+cdef object _running_loop = None
+
+
+cdef object _current_task():
+    global _running_loop
+    if _running_loop is None:
+        # A program that has not imported asyncio has no task, and should not pay for the import.
+        asyncio = _modules.get("asyncio")
+        if asyncio is None or not hasattr(asyncio, "current_task"):
+            return None
+        _running_loop = asyncio._get_running_loop
+    loop = _running_loop()
+    return None if loop is None else _modules["asyncio"].current_task(loop)
+
+
+@cython.final
+cdef class Capture(AllocationList):
+    """One entry into a scope. Other tasks and threads inherit context variables, but not captures.
+
+    The keys of `resources` are what `use` gave it.
+    """
+
+    def __init__(self):
+        self.open = True
+        self.resources = {}
+        self.parent = current_capture()
+        self._thread = PyThread_get_thread_ident()
+        self._task = _current_task()
+
+    @classmethod
+    def __class_getitem__(cls, item):
+        return cls
+
+    cpdef Capture nearest_open(self):
+        cdef Capture capture = self
+        while capture is not None and not capture.open:
+            capture = capture.parent
+        return capture
+
+
+cpdef Capture current_capture():
+    cdef Capture capture = get_value(_captures)
+    if capture is not None:
+        capture = capture.nearest_open()
+    if capture is None or capture._thread != <unsigned long>PyThread_get_thread_ident():
+        return None
+    # A scope that was entered outside any task does not capture the tasks of a loop that runs inside it.
+    return capture if capture._task is _current_task() else None

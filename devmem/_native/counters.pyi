@@ -1,0 +1,83 @@
+from collections.abc import Callable
+from traceback import StackSummary
+from typing import NamedTuple, final
+
+from typing_extensions import disjoint_base
+
+from .sites import CallSite, SiteFinder
+from .stacks import StackTable, StackTotals
+
+class SiteReading(NamedTuple):
+    key: tuple[str, int, str]
+    label: str | None
+    total_bytes: int
+    total_count: int
+    live_bytes: int
+    live_count: int
+    retained_bytes: int
+    external_bytes: int
+    external_count: int
+
+class DeviceReading(NamedTuple):
+    reserved: int
+    peak: int
+    leaked_count: int
+    driver_allocs: int
+    sites: list[SiteReading]
+
+@disjoint_base
+class ProcessTotals:
+    forked: bool
+    stacks: StackTable | None
+    notice_above: int
+    observer: Callable[[StackTotals], None] | None
+    capture_stack: Callable[[], StackSummary] | None
+    sanitizer: Callable[..., None] | None
+    cap_for: Callable[[int], int] | None
+    pooling: bool
+    def __init__(self, sites: SiteFinder) -> None: ...
+    @property
+    def sites(self) -> SiteFinder: ...
+    @property
+    def in_use(self) -> int: ...
+    @property
+    def peak(self) -> int: ...
+    @property
+    def external(self) -> int: ...
+    @property
+    def serial(self) -> int: ...
+    def note_collection(self, phase: str, info: dict[str, int]) -> None: ...
+
+@disjoint_base
+class DeviceTotals:
+    def __init__(self, process: ProcessTotals, on_host: bool = False) -> None: ...
+    @property
+    def process(self) -> ProcessTotals: ...
+    @property
+    def in_use(self) -> int: ...
+    @property
+    def reserved(self) -> int: ...
+    @property
+    def external(self) -> int: ...
+    @property
+    def on_host(self) -> bool: ...
+    def site_totals(self, site: CallSite, label: str | None) -> SiteTotals: ...
+    def read(self) -> DeviceReading: ...
+
+@final
+class SiteTotals:
+    forgotten: bool
+    def __init__(self, device: DeviceTotals, key: tuple[str, int, str], label: str | None) -> None: ...
+    @property
+    def key(self) -> tuple[str, int, str]: ...
+    @property
+    def label(self) -> str | None: ...
+    @property
+    def count(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+
+@final
+class Gauge:
+    def __init__(self, process: ProcessTotals) -> None: ...
+    def read(self) -> int: ...

@@ -1,0 +1,129 @@
+"""Bytes by source line, by device and for the process. The writing functions are inline, in the .pxd."""
+
+from collections import namedtuple
+
+cimport cython
+
+
+cdef extern from "Python.h":
+    bint PyGC_Disable()
+    bint PyGC_Enable()
+
+
+SiteReading = namedtuple(
+    "SiteReading",
+    "key label total_bytes total_count live_bytes live_count retained_bytes external_bytes external_count",
+)
+DeviceReading = namedtuple("DeviceReading", "reserved peak leaked_count driver_allocs sites")
+
+
+cdef class ProcessTotals:
+    """The figures of the whole process, and the switches that every allocation looks at.
+
+    `serial` counts allocations. With `stacks` set, they are also counted by call stack. `observer(stack)` is
+    then told of one that the stack's `notice_at` asks for, or that takes the process past `notice_above`.
+    `capture_stack()` gives what an allocation keeps as its `stack`.
+    While the sanitizer is on, `sanitizer(pool, allocation, error)` serves each request.
+    `pooling` says that the libraries' arrays come from devmem's pools.
+    `cap_for(capacity)` gives a device's limit under `devmem run --limit`.
+    Once `forked` is set, nothing changes any more.
+    """
+
+    def __init__(self, SiteFinder sites not None):
+        self.sites = sites
+
+    def note_collection(self, phase, info):
+        """For `gc.callbacks`. What is freed during a collection was waiting for it."""
+        self.collecting = phase == "start"
+
+    cdef int observe(self, StackTotals stack) except -1:
+        if stack is not None and self.observer is not None:
+            if stack.count >= stack.notice_at or self.in_use + self.external > self.notice_above:
+                self.observer(stack)
+        return 0
+
+
+cdef class DeviceTotals:
+    """One physical device. `pools` holds each pool for as long as it has a segment there.
+
+    With `on_host` it counts pinned memory, which stays out of the process's totals.
+    """
+
+    def __init__(self, ProcessTotals process not None, bint on_host=False):
+        self.process, self.on_host = process, on_host
+        self.pools = {}
+
+    def site_totals(self, CallSite site not None, label):
+        """The row that counts an allocation. A subclass gives the same row each time."""
+        return SiteTotals(self, site.key, label)
+
+    def read(self):
+        """Every figure as it stood at one moment. Sites that hold nothing are left out."""
+        cdef list rows = []
+        cdef SiteTotals row
+        cdef Link *link
+        # Making a tuple can start a collection, whose finalizers would free memory half way through.
+        cdef bint collecting = PyGC_Disable()
+        try:
+            figures = (self.reserved, self.peak, self.leaked_count, self.driver_allocs)
+            link = self.sites.next
+            while link != &self.sites:
+                row = <SiteTotals>link.owner
+                if row.count:
+                    rows.append((
+                        row.key,
+                        row.label,
+                        row.nbytes,
+                        row.count,
+                        row.nbytes - row.retained_bytes - row.external_bytes,
+                        row.count - row.retained_count - row.external_count,
+                        row.retained_bytes,
+                        row.external_bytes,
+                        row.external_count,
+                    ))
+                link = link.next
+        finally:
+            if collecting:
+                PyGC_Enable()
+        return DeviceReading(*figures, [SiteReading(*each) for each in rows])
+
+
+@cython.final
+@cython.no_gc
+cdef class SiteTotals:
+    """What one source line holds on one device under one label. Set `forgotten` to stop its reuse."""
+
+    def __init__(self, DeviceTotals device not None, tuple key not None, label):
+        self.device, self.key, self.label = device, key, label
+        self.link.owner = <void *>self
+        device.sites.append(self.link)
+
+
+@cython.final
+@cython.no_gc
+cdef class Gauge:
+    """The most bytes held at once (live, retained and external) between two readings."""
+
+    cdef ProcessTotals _process
+    cdef int64_t _high
+    cdef Link _link
+
+    def __init__(self, ProcessTotals process not None):
+        self._process = process
+        self._link.owner = <void *>self
+        process.gauges.append(self._link)
+        self._restart()
+
+    def read(self):
+        return self._restart()
+
+    cdef int64_t _restart(self) noexcept:
+        # Allocations raise one high-water mark for all gauges, so each takes its copy before that is reset.
+        cdef ProcessTotals process = self._process
+        cdef Link *link = process.gauges.next
+        while link != &process.gauges:
+            (<Gauge>link.owner)._high = max((<Gauge>link.owner)._high, process.high)
+            link = link.next
+        cdef int64_t high = self._high
+        self._high = process.high = process.in_use + process.external
+        return high

@@ -1,0 +1,24 @@
+from cpython.ref cimport PyObject
+
+
+cdef extern from "link.h":
+    cdef cppclass Link:
+        Link *next
+        void *owner
+        bint alone()
+        void append(Link &member)
+        void unlink()
+
+
+cdef extern from "Python.h":
+    int PyList_Append(list target, PyObject *item) except -1
+
+
+cdef inline list owners(Link *head, Py_ssize_t most=-1):
+    """The Python objects in a list, oldest first. Appending runs no Python, so the list holds still."""
+    cdef list found = []
+    cdef Link *link = head.next
+    while link != head and len(found) != most:
+        PyList_Append(found, <PyObject *>link.owner)
+        link = link.next
+    return found

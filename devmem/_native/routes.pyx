@@ -1,0 +1,53 @@
+"""Finds the pool that `devmem.alloc` takes from, without a search where the last answer still holds."""
+
+cimport cython
+from cpython.contextvars cimport get_value
+
+cdef enum:
+    MAX_QUEUES = 64
+
+
+@cython.final
+cdef class Routes:
+    """`search(queue)` gives the pool the slow way.
+
+    `entered` is a context variable with a tuple for each ``with`` block of a pool or context, innermost
+    last. Each starts with the pool that serves there.
+    """
+
+    def __init__(self, entered, search):
+        self._entered, self._search = entered, search
+        self._by_queue = {}
+
+    def clear(self):
+        """Forget every answer, as a context has opened or closed."""
+        self._default = self._last = None
+        self._by_queue = {}
+
+    cpdef TrackedPool pool_for(self, queue):
+        cdef tuple stack = get_value(self._entered)
+        cdef size_t queue_id = <size_t><void *>queue
+        cdef TrackedPool pool
+        if stack:
+            pool = (<tuple>stack[len(stack) - 1])[0]
+        elif queue is None:
+            pool = self._default
+        elif queue_id == self._last_queue_id and self._last is not None:
+            pool = self._last
+        else:
+            pool = self._by_queue.get(queue_id)
+            self._last, self._last_queue_id = pool, queue_id
+        # An id may have passed to a new queue, so the pool must also know the queue, which it keeps alive.
+        if pool is not None and pool.is_current() and (queue is None or pool.known_list(queue) is not None):
+            return pool
+        pool = self._search(queue)
+        if stack:
+            return pool
+        if queue is None:
+            self._default = pool
+        else:
+            if len(self._by_queue) >= MAX_QUEUES:
+                self._by_queue.clear()
+            self._by_queue[queue_id] = pool
+            self._last = None
+        return pool

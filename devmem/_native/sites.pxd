@@ -1,0 +1,51 @@
+cimport cython
+
+
+# Every compiled module that allocates imports this file, directly or not.
+cdef extern from "refcount.h":
+    pass
+
+
+cdef extern from *:
+    """
+    static inline PyObject *devmem_calling_frame(void) {
+        PyObject *frame = (PyObject *)PyEval_GetFrame();
+        return Py_NewRef(frame ? frame : Py_None);
+    }
+
+    static inline PyObject *devmem_frame_below(PyObject *frame) {
+        PyObject *below = (PyObject *)PyFrame_GetBack((PyFrameObject *)frame);
+        return below || PyErr_Occurred() ? below : Py_NewRef(Py_None);
+    }
+    """
+    # The innermost Python frame, and a frame's caller. Each gives None where there is none.
+    object calling_frame "devmem_calling_frame"()
+    object frame_below "devmem_frame_below"(frame)
+
+
+cpdef enum Origin:
+    # Whose code a file is, from the least to the most telling.
+    DEVMEM
+    PLUMBING  # The standard library, CuPy and PyOpenCL.
+    LIBRARY
+    USER
+
+
+@cython.final
+@cython.no_gc
+cdef class CallSite:
+    cdef readonly object code
+    cdef readonly int offset, origin
+    cdef readonly tuple key
+    cdef object totals  # The SiteTotals of the last allocation made here.
+
+
+@cython.final
+cdef class SiteFinder:
+    cdef object _origin_of
+    cdef list _cache
+    cdef CallSite _unknown
+    cpdef CallSite caller(self)
+    cpdef CallSite user(self)
+    cdef CallSite site_of(self, frame)
+    cdef CallSite _search(self, int wanted)

@@ -1,0 +1,1 @@
+"""Who closes a buffer: scopes and records."""

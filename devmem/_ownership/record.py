@@ -1,0 +1,113 @@
+"""Records: ownership that follows the fields of users' own data structures."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import ChainMap, UserDict, UserList, deque
+from collections.abc import ItemsView, KeysView, ValuesView
+from types import GeneratorType, MappingProxyType, SimpleNamespace
+from typing import Any, Self
+
+from .._core.pool import Pool
+from .._native.buffer import BufferBase
+from .annotations import BORROWED, OWNED, marked_fields
+from .disposal import cannot_dispose, dispose
+
+_SCALARS = frozenset({int, float, complex, bool, str, bytes, type(None)})
+
+
+class Record:
+    """A mixin that gives a dataclass or plain class `close()` and ``with``.
+
+    The record owns the buffers in its fields, at any depth, except in fields annotated `Borrowed`. It also
+    owns whatever is in its fields annotated `Owned`.
+    """
+
+    __slots__ = ()
+
+    def close(self) -> None:
+        """Close what this record owns, as `devmem.close` does."""
+        close(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self.close()
+
+
+# Named types only: iterating over any Mapping or Sequence could read a file or download an array.
+_BY_ATTRIBUTES = (Record, SimpleNamespace)
+_MAPPINGS = (dict, UserDict, ChainMap, MappingProxyType)
+_COLLECTIONS = (list, tuple, set, frozenset, deque, UserList, KeysView, ValuesView, ItemsView)
+
+
+def close(*objects: object) -> None:
+    """Close these buffers and pools, and the buffers and `Owned` fields in these objects, at any depth.
+
+    It looks in dataclasses, attrs classes, named tuples, lists, tuples, sets, dicts and records, last field
+    first, and leaves out fields annotated `Borrowed`. One failure does not stop the rest: the first is
+    raised at the end.
+    """
+    errors: list[Exception] = []
+    if any(isinstance(each, (GeneratorType, map, filter)) for each in objects):
+        errors.append(TypeError("close() does not run an iterator. Unpack it: devmem.close(*buffers)."))
+    # Each value comes with whether it is owned outright, as opposed to only the buffers in it.
+    stack: list[tuple[object, bool]] = [(each, isinstance(each, Pool)) for each in objects]
+    seen = {}
+    while stack:
+        value, is_owned = stack.pop()
+        if value is None or (type(value) in _SCALARS and not is_owned) or (id(value), is_owned) in seen:
+            continue
+        seen[id(value), is_owned] = value
+        try:
+            _close_one(value, is_owned, stack)
+        except Exception as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+
+
+def _close_one(value: Any, is_owned: bool, stack: list[tuple[object, bool]]) -> None:
+    """Close a buffer or an owned object, and put a container's parts on the stack."""
+    if isinstance(value, BufferBase) or (is_owned and isinstance(value, Pool)):
+        value.close()
+        return
+    was_disposed = True  # Also if that raises, as its buffers must still close.
+    try:
+        was_disposed = is_owned and dispose(value)
+    finally:
+        parts = _parts(value, items_are_owned=is_owned and not was_disposed)
+        stack += parts or ()
+    if is_owned and not was_disposed and parts is None:
+        raise cannot_dispose(value)
+
+
+def _parts(value: Any, *, items_are_owned: bool) -> list[tuple[object, bool]] | None:
+    """A container's items and a record's fields. None for anything else."""
+    kind = type(value)
+    fields: dict[str, object] | None = None
+    items: list[tuple[object, bool]] = []
+    if issubclass(kind, _BY_ATTRIBUTES) or dataclasses.is_dataclass(kind) or hasattr(kind, "__attrs_attrs__"):
+        fields = _attributes(value)
+    if issubclass(kind, tuple) and hasattr(kind, "_fields"):
+        fields = dict(zip(value._fields, value, strict=False))
+    elif issubclass(kind, _MAPPINGS):
+        items = [(key, False) for key in value] + [(each, items_are_owned) for each in value.values()]
+    elif issubclass(kind, _COLLECTIONS):
+        items = [(each, items_are_owned) for each in value]
+    elif fields is None:
+        return None
+    if fields:
+        marks = marked_fields(kind)
+        items += [
+            (part, marks.get(name) == OWNED) for name, part in fields.items() if marks.get(name) != BORROWED
+        ]
+    return items
+
+
+def _attributes(value: object) -> dict[str, object]:
+    """What an instance stores, in its dict and its slots, read without running properties."""
+    state: Any = object.__getstate__(value)
+    parts = state if isinstance(state, tuple) else (state,)
+    return {name: part for each in parts if each for name, part in each.items()}

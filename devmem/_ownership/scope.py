@@ -1,0 +1,222 @@
+"""Scopes: ownership of whatever a block of code allocates or is given."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from contextlib import AbstractContextManager, ExitStack
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast, overload
+
+from .._core.context import Context
+from .._core.ledger import ledger
+from .._core.pool import Pool
+from .._core.sanitizer import damage
+from .._native.allocation import Allocation, Keepalive, RevocableHandle
+from .._native.buffer import BufferBase
+from .._native.capture import Capture, captures, current_capture
+from .disposal import Resource, acquire, as_exit
+from .reach import reachable
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from .._native.sites import CallSite
+
+T = TypeVar("T")
+F = TypeVar("F", bound="Callable[..., Any]")
+
+_CONSTRUCTORS = ("__init__", "__post_init__", "__attrs_post_init__")
+
+
+class Scope:
+    """Owns the buffers that one thread or task allocates inside its ``with`` block. See `scope`."""
+
+    def __init__(self) -> None:
+        self._capture: Capture[Resource] | None = None
+
+    def __enter__(self) -> Self:
+        if self._capture is not None:
+            raise RuntimeError("this scope is already entered. Call devmem.scope() for each `with` block.")
+        self._capture = Capture()
+        captures.set(self._capture)
+        return self
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> bool | None:
+        capture = self._capture
+        if capture is None:
+            return None
+        try:
+            self._capture, capture.open = None, False
+            site = ledger.sites.caller()
+            allocations = sorted(capture.allocations(), key=lambda each: -each.serial)
+            was_swallowed = None
+            if capture.resources:
+                was_swallowed = _exit_stack(capture, site).__exit__(kind, error, traceback)
+            else:
+                for allocation in allocations:
+                    _close_if_owned(allocation, capture, site)
+            damage.raise_any([found for each in allocations if each.guards for found in each.guards.found])
+            return was_swallowed
+        finally:
+            capture.resources.clear()
+            captures.set(current_capture())
+
+    @overload
+    def use(self, obj: AbstractContextManager[T]) -> T: ...
+    @overload
+    def use(self, obj: T) -> T: ...
+    def use(self, obj: object) -> object:
+        """As `devmem.use`, for this scope."""
+        return _give(obj, self._entered("use"))
+
+    def keep(self, value: T) -> T:
+        """Hand on the buffers and used objects that `value` holds, and return `value`.
+
+        They go to the enclosing scope, or else to you. It looks at any depth, in containers, attributes and
+        closures. A view, an array or a handle stands for its buffer.
+        """
+        capture = self._entered("keep")
+        heir = None if capture.parent is None else capture.parent.nearest_open()
+        resources: dict[int, list[Resource]] = {}
+        for resource in capture.resources:
+            for key in {id(resource.given), id(resource.value)}:
+                resources.setdefault(key, []).append(resource)
+        bases_of_views = []
+        for part in reachable(value):
+            if not capture and not resources:
+                break
+            for resource in resources.pop(id(part), ()):
+                _hand_on(resource, capture, heir)
+            allocation = _allocation_of(part)
+            if allocation is not None and allocation.scope is capture:
+                if heir is None and isinstance(part, BufferBase) and part._is_view:
+                    bases_of_views.append(allocation)
+                else:
+                    allocation.move_to(heir)
+        for allocation in bases_of_views:
+            if allocation.scope is capture:
+                allocation.leave_to_views()
+        return value
+
+    def _entered(self, method: str) -> Capture[Resource]:
+        if self._capture is None:
+            raise RuntimeError(f"{method}() works inside the scope's `with` block.")
+        return self._capture
+
+
+def _close_if_owned(allocation: Allocation, capture: Capture[Resource], site: CallSite) -> None:
+    if allocation.scope is capture:
+        allocation.close(site)
+
+
+def _exit_stack(capture: Capture[Resource], site: CallSite) -> ExitStack:
+    """The scope's buffers and used objects together, with the newest on top."""
+    owned: list[Allocation | Resource] = [*capture.allocations(), *capture.resources]
+    stack = ExitStack()
+    for each in sorted(owned, key=lambda each: each.age if isinstance(each, Resource) else (each.serial, 0)):
+        if isinstance(each, Resource):
+            stack.push(each.exit)
+        else:
+            stack.callback(_close_if_owned, each, capture, site)
+    return stack
+
+
+def _allocation_of(part: Any) -> Allocation | None:
+    if issubclass(type(part), BufferBase):
+        return cast("BufferBase", part)._allocation
+    return part.allocation if type(part) in (Keepalive, RevocableHandle) else None
+
+
+def _give(obj: object, capture: Capture[Resource]) -> object:
+    if isinstance(obj, BufferBase) and not obj._is_view:
+        # The scope owns it as if it had allocated it, so that `detach()` works.
+        obj.__enter__()._allocation.move_to(capture)
+        return obj
+    resource = acquire(obj)
+    capture.resources[resource] = None
+    return resource.value
+
+
+def _hand_on(resource: Resource, capture: Capture[Resource], heir: Capture[Resource] | None) -> None:
+    given = resource.given
+    is_default_pool = isinstance(given, Pool) and given._inner.is_default
+    if resource not in capture.resources or isinstance(given, Context) or is_default_pool:
+        return  # Being current is all that those two do, and that ends with this scope.
+    if isinstance(given, Pool) and not resource.was_handed_on:
+        # The pool lives on, but must not stay current in the caller.
+        leaving = Resource(None, None, lambda kind, error, traceback: given._leave(error))
+        leaving.age, capture.resources[leaving] = resource.age, None
+        resource.replace_exit(as_exit(given.close))
+    if resource.serials and resource.value is not given:
+        # What a context manager allocated to make its value must last until it exits.
+        for allocation in capture.allocations():
+            if allocation.serial in resource.serials:
+                allocation.move_to(heir)
+    resource.was_handed_on = True
+    if heir is None:
+        resource.hand_to_caller()
+    else:
+        heir.resources[resource] = None
+    del capture.resources[resource]
+
+
+def scope() -> Scope:
+    """A ``with`` block that closes, newest first, the buffers allocated inside and what `use` was given.
+
+    It holds buffers weakly, so a temporary that is dropped inside is returned at once, with no warning.
+    `Scope.keep` and `Buffer.detach` take a buffer out.
+    """
+    return Scope()
+
+
+@overload
+def use(obj: AbstractContextManager[T]) -> T: ...
+@overload
+def use(obj: T) -> T: ...
+def use(obj: object) -> object:
+    """Give `obj` to the current scope, which disposes of it when it ends.
+
+    A context manager is entered, and what it gives is returned. Any other object is returned as it is, and
+    later gets a call of `close()`, `release()` or `free()`, whichever of those it has first. Raises
+    `TypeError` if it has none, and `RuntimeError` if there is no scope.
+    """
+    capture = current_capture()
+    if capture is None:
+        raise RuntimeError(
+            "use() needs a scope, and this thread or task is in none. Call it in a @devmem.scoped function, "
+            "or inside `with devmem.scope():`."
+        )
+    return _give(obj, capture)
+
+
+def scoped(function: F) -> F:
+    """Run a function or coroutine function in a scope. The caller owns what the result holds.
+
+    On ``__init__`` or ``__post_init__``, it keeps what ``self`` holds. Raises `TypeError` for a generator
+    function.
+    """
+    if isinstance(function, (staticmethod, classmethod)):
+        return cast("F", type(function)(scoped(function.__func__)))
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise TypeError(
+            f"@scoped cannot wrap the generator {getattr(function, '__name__', function)}: across a `yield`, "
+            "the scope would capture the consumer's buffers. Put a scope around the code between yields."
+        )
+    is_constructor = getattr(function, "__name__", None) in _CONSTRUCTORS
+
+    async def finish(pending: Any) -> Any:
+        with Scope() as current:
+            return current.keep(await pending)
+
+    async def run_async(*args: Any, **kwargs: Any) -> Any:
+        return await finish(function(*args, **kwargs))
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        result = None  # A used context manager may swallow an error.
+        with Scope() as current:
+            result = function(*args, **kwargs)
+            current.keep(args[:1] if is_constructor else result)
+        # A coroutine function behind another decorator does not look like one.
+        return finish(result) if inspect.iscoroutine(result) else result
+
+    return cast("F", functools.wraps(function)(run_async if inspect.iscoroutinefunction(function) else run))

@@ -1,0 +1,50 @@
+"""`release_all()`."""
+
+from __future__ import annotations
+
+import sys
+
+from ._api import trim
+from ._core import leaks, log
+from ._core.ledger import ledger
+from ._core.pool import registry
+from ._core.sanitizer import damage
+from ._core.sanitizer.switch import inspect_everything
+from ._core.units import format_bytes
+from ._diagnostics.report import forget_idle_lines
+from ._diagnostics.snapshot import Snapshot, books, snapshot
+
+
+def release_all() -> Snapshot:
+    """Finish queued work and close every buffer, pool and context. Return what was still open.
+
+    Memory under a reachable handle or array is not freed: it is retained, and logged to the ``devmem``
+    logger. Adopted contexts and queues stay usable by their owner, and `context()` makes new contexts.
+    When all that is done, it raises `CorruptionError` if the sanitizer has found a bad write.
+    """
+    if ledger.forked or sys.is_finalizing():  # The memory goes with the process.
+        return books()
+    before = snapshot()
+    inspect_everything()
+    if leaks.is_debugging():
+        leaks.log_open("release_all()")
+    registry.forget_default()
+    checks = [each._shut() for each in registry.open_contexts()]
+    try:
+        trim()
+    except Exception as error:
+        log.warning("release_all() could not empty the caches: %s", error)
+    for check in checks:
+        if check is not None and (problem := check()):
+            log.warning("release_all(): %s", problem)
+    after = snapshot()
+    forget_idle_lines()
+    for site in after.sites:
+        if site.retained_bytes:
+            log.warning(
+                "release_all() could not give back %s allocated at %s: an array or handle still holds it",
+                format_bytes(site.retained_bytes),
+                site._where(),
+            )
+    damage.raise_any(damage.unraised())
+    return before

@@ -1,0 +1,166 @@
+"""Hands calls to worker processes, and decides when one is replaced."""
+
+from __future__ import annotations
+
+import atexit
+import heapq
+import os
+import sys
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from .._core.errors import ForkError, WorkerError
+from .._core.weak import live_values
+from . import inside, messages
+from .exit_watch import ExitWatch
+from .process import Process
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from concurrent.futures import Future
+
+
+class WorkerPool:
+    """Numbered slots, each with at most one process. A thread takes a slot for the length of a call."""
+
+    def __init__(self, devices: list[str | None], max_tasks: int | None, max_growth: int | None) -> None:
+        self._devices = devices
+        self._max_tasks = max_tasks
+        self._max_growth = max_growth
+        self._pid = os.getpid()
+        self._threads = ThreadPoolExecutor(len(devices), "devmem-workers")
+        self._lock = threading.Lock()
+        self._free = list(range(len(devices)))
+        self._processes: dict[int, Process] = {}
+        self._killed = False
+        self._shut_down = False
+        self._exit_watch: ExitWatch | None = None
+        _pools[id(self)] = self
+
+    def submit(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Future[Any]:
+        if os.getpid() != self._pid:
+            raise ForkError(
+                "these Workers belong to the process that this one was forked from. Make new ones."
+            )
+        with self._lock:
+            if self._exit_watch is None and not self._shut_down:
+                # The reference is weak, so that a pool that its user drops can be collected.
+                self._exit_watch = ExitWatch(partial(_clean_up, weakref.ref(self), self._processes))
+        return self._threads.submit(self._run, (function, args, kwargs))
+
+    def _run(self, task: object) -> Any:
+        pickled = messages.dumps(task)
+        with self._lock:
+            slot = heapq.heappop(self._free)
+        try:
+            outcome = self._run_in(slot, pickled)
+        finally:
+            with self._lock:
+                heapq.heappush(self._free, slot)
+        del pickled
+        return messages.unpack(outcome)
+
+    def _run_in(self, slot: int, task: bytes) -> bytes | messages.Failure:
+        process = self._process_in(slot)
+        replace = True
+        try:
+            outcome = process.call(inside.call, task, self._devices[slot])
+            process.calls += 1
+            replace = process.calls == self._max_tasks or self._has_grown(process)
+        except WorkerError:
+            if self._killed:
+                raise WorkerError(
+                    "the worker was killed by SIGKILL, as its parent was interrupted."
+                ) from None
+            raise
+        finally:
+            if replace:
+                self._retire(slot)
+        return outcome
+
+    def _process_in(self, slot: int) -> Process:
+        process = self._processes.get(slot)
+        if process is None or not process.alive:  # Death while idle is no fault of the next call.
+            self._retire(slot)
+            process = self._processes[slot] = Process(self._devices[slot])
+            if self._killed:  # `kill()` may have listed the processes just before this one was added.
+                process.kill()
+        return process
+
+    def _has_grown(self, process: Process) -> bool:
+        # A call of its own, so that the task's arguments and result are not counted.
+        try:
+            return self._max_growth is not None and process.call(inside.has_grown, self._max_growth)
+        except WorkerError:  # The task had finished before the worker died, so its outcome stands.
+            return True
+
+    def _retire(self, slot: int) -> None:
+        process = self._processes.get(slot)
+        if process is not None:
+            process.stop()
+            self._processes.pop(slot, None)
+
+    def shutdown(self, wait: bool, cancel_futures: bool) -> None:
+        if os.getpid() != self._pid:
+            return
+        self._refuse_calls(cancel_futures)
+        if not wait:
+            threading.Thread(target=self._finish, name="devmem-shutdown").start()
+            return
+        try:
+            self._finish()
+        except KeyboardInterrupt:
+            self.kill()
+            raise
+
+    def _refuse_calls(self, cancel_futures: bool) -> None:
+        with self._lock:
+            self._shut_down = True
+        self._threads.shutdown(wait=False, cancel_futures=cancel_futures)
+
+    def _finish(self) -> None:
+        self._threads.shutdown()
+        for slot in list(self._processes):
+            self._retire(slot)
+        if self._exit_watch is not None:
+            self._exit_watch.close()
+
+    def kill(self) -> None:
+        """Cancel the calls that wait, and fail those that run."""
+        if os.getpid() != self._pid:
+            return
+        self._killed = True
+        self._refuse_calls(cancel_futures=True)
+        for process in list(self._processes.values()):
+            process.kill()
+        self._finish()
+
+
+def _clean_up(reference: weakref.ref[WorkerPool], processes: dict[int, Process]) -> None:
+    """End a pool's processes, because the program is exiting or the pool was dropped or shut down."""
+    pool = reference()
+    if pool is None:  # Every submitted call refers to its pool, so none is left to finish.
+        for process in processes.values():
+            process.stop()
+    elif _ended_by_ctrl_c():
+        pool.kill()
+    else:
+        pool.shutdown(wait=True, cancel_futures=False)
+
+
+def _ended_by_ctrl_c() -> bool:
+    # The interpreter stores the exception that ends a program. A prompt stores every one, and carries on.
+    return isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1")
+
+
+_pools: weakref.WeakValueDictionary[int, WorkerPool] = weakref.WeakValueDictionary()
+
+
+@atexit.register
+def _kill_remaining() -> None:
+    """Calls are still running by now only if Ctrl-C interrupted the wait for them at exit."""
+    for pool in live_values(_pools):
+        pool.kill()

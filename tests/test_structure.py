@@ -1,0 +1,106 @@
+"""The shape of the package: which module may import which, and what `import devmem` loads."""
+
+import ast
+import graphlib
+import importlib.util
+import re
+import shutil
+
+from tests.support import ROOT, python, run
+
+SOURCES = [
+    path for path in (ROOT / "devmem").rglob("*") if path.suffix in (".py", ".pyi", ".pyx", ".pxd", ".pxi")
+]
+COMPILED = sorted(path for path in SOURCES if path.suffix == ".pyx")
+LAYERS = ["_native", "_core", "_ownership", "_backends", "_diagnostics"]  # Each may import those before it.
+HINTS_ONLY = {"devmem._core.buffer", "devmem._core.pool", "devmem._core.context"}
+
+
+def module_name(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+MODULES = {module_name(path) for path in SOURCES}
+
+
+def imports(path):
+    """Each module that a file imports, in functions too, and whether that is only for type hints."""
+    text = path.read_text()
+    if path.suffix not in (".py", ".pyi"):
+        lines = re.findall(r"^\s*((?:from \S+ )?c?import [\w, .]+)$", text, re.M)
+        text = "\n".join(lines).replace("cimport", "import")
+    tree = ast.parse(text)
+    blocks = [n for n in ast.walk(tree) if isinstance(n, ast.If) and "TYPE_CHECKING" in ast.unparse(n.test)]
+    hints = {node for block in blocks for statement in block.body for node in ast.walk(statement)}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from [(alias.name, node in hints) for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name(
+                "." * node.level + (node.module or ""), module_name(path.parent)
+            )
+            for alias in node.names:
+                yield f"{base}.{alias.name}" if f"{base}.{alias.name}" in MODULES else base, node in hints
+
+
+def test_imports_form_no_cycle():
+    graph = {name: set() for name in MODULES}
+    for path in SOURCES:
+        for target, is_hint in imports(path):
+            if not (is_hint and {module_name(path), target} <= HINTS_ONLY):
+                graph[module_name(path)].add(target)
+    assert "devmem._native.block_pool" in graph["devmem._native.allocation"]
+    graphlib.TopologicalSorter(graph).prepare()  # It raises for a cycle, and names it.
+
+
+def test_imports_point_inward():
+    for path in SOURCES:
+        layer = path.relative_to(ROOT / "devmem").parts[0]
+        for target, _ in imports(path):
+            package, target_layer, *_ = [*target.split("."), ""]
+            assert layer == "_backends" or package not in ("cupy", "pyopencl"), path
+            if package == "devmem" and layer in LAYERS and target != "devmem._core.errors":
+                assert target_layer in LAYERS[: LAYERS.index(layer) + 1], (path, target)
+
+
+def test_no_module_patches_a_class_or_another_module_as_it_loads():
+    for path in [path for path in SOURCES if path.suffix == ".py"]:
+        for statement in ast.parse(path.read_text()).body:
+            if not isinstance(statement, (ast.FunctionDef, ast.ClassDef)):
+                for node in ast.walk(statement):
+                    assert not (isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)), path
+                    assert not (isinstance(node, ast.Name) and node.id == "setattr"), path
+
+
+def test_any_stands_for_none_of_devmems_own_objects():
+    # `device` and `context` are left out, as they also name what users pass and the libraries' own objects.
+    ours = r"\b_?(allocation|pool|account|ledger|segment|free_list|buffer|site)s?: (list\[)?Any\b"
+    assert [path.name for path in SOURCES if re.search(ours, path.read_text())] == []
+
+
+def test_the_stubs_match_the_compiled_modules(tmp_path):
+    assert all(path.with_suffix(".pyi").exists() for path in COMPILED)
+    # Cython adds the first two to every module, and gives no constructor a signature.
+    (tmp_path / "allowed").write_text(r".*\.(__test__|__pyx_capi__|Capture\.__init__)")
+    options = ["--mypy-config-file", "pyproject.toml", "--allowlist", tmp_path / "allowed"]
+    result = python("-m", "mypy.stubtest", *options, *map(module_name, COMPILED), cwd=ROOT)
+    assert result.returncode == 0, result.stdout
+
+
+def test_allocating_loads_no_diagnostics_workloads_or_asyncio(backend):
+    run("""
+        import sys, devmem
+        loaded = set(sys.modules)
+        with devmem.scope():
+            devmem.zeros(8, "f4").get()
+        assert not {"asyncio", "multiprocessing", "psutil", "cupy", "pyopencl"} & loaded
+        lazy = ("devmem._diagnostics", "devmem._workloads")
+        assert not [name for name in sys.modules if name.startswith(lazy)]
+    """)
+
+
+def test_a_clone_that_was_never_built_says_so(tmp_path):
+    shutil.copytree(ROOT / "devmem", tmp_path / "devmem", ignore=shutil.ignore_patterns("*.so", "*.pyd"))
+    # -S keeps an editable install from supplying the missing modules.
+    result = python("-S", "-c", "import devmem._native", cwd=tmp_path)
+    assert "ImportError: devmem's core is not compiled in" in result.stderr
