@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import devmem
-from devmem._core.sizes import format_bytes, layout, parse_size
+from devmem._core.sizes import layout, parse_size
+from devmem._core.units import format_bytes
 from tests.support import GiB, MiB, run
 
 UNITS = {
@@ -124,5 +125,5 @@ def test_importing_and_looking_loads_no_back_end():
     run("""
         import sys, devmem
         devmem.report(), devmem.trim(), devmem.release_all()
-        assert not {"cupy", "pyopencl", "jinja2", "loky", "dask"} & set(sys.modules)
+        assert not {"cupy", "pyopencl", "jinja2", "dask"} & set(sys.modules)
     """)

@@ -4,6 +4,7 @@ import asyncio
 import faulthandler
 import gc
 import io
+import json
 import logging
 import random
 import signal
@@ -17,6 +18,7 @@ import numpy as np
 import psutil
 
 import devmem
+from devmem._reports.recording import Recording
 from tests import standin
 from tests.rigs import RIGS
 from tests.support import KiB, MiB
@@ -26,7 +28,7 @@ SIZES = (0, 8, 512, 4 * KiB, 4 * KiB, 70 * KiB, 300 * KiB, MiB)
 
 def step(rng, kept, queues, source=devmem):
     """One random act. Every buffer in `kept` is filled with its own byte."""
-    act, byte = rng.randrange(8), rng.randrange(256)
+    act, byte = rng.randrange(11), rng.randrange(256)
     if act < 3 or not kept:
         buf = source.alloc(rng.choice(SIZES), queue=rng.choice(queues))
         buf.fill(byte)
@@ -48,6 +50,21 @@ def step(rng, kept, queues, source=devmem):
         array = buf.array
         del buf
         assert (array.get() == byte).all(), "an array holds another's bytes"
+    elif act == 8:
+        view = buf[len(buf) // 3 :]
+        del buf
+        view[1:].copy_from(view[:-1])
+        assert (view.get() == byte).all(), "a view holds another's bytes"
+    elif act == 9:
+        with devmem.scope():
+            host = devmem.use(devmem.pinned(buf.shape))
+            transfer = devmem.use(buf).get_async(out=host, queue=rng.choice(queues))
+        with devmem.pinned(buf.shape) as newcomer:
+            newcomer.array[:] = 255 - byte
+        assert (transfer.wait() == byte).all(), "a download holds another's bytes"
+    elif act == 10:
+        buf.set_async(np.full(buf.shape, 255 - byte, np.uint8), queue=rng.choice(queues))
+        kept.append((buf, 255 - byte))
     elif act == 6 and byte < 32:
         devmem.trim()
     else:
@@ -188,6 +205,23 @@ def flat(rig, scale):
     assert growth < 4 * MiB
 
 
+def recorded(rig, scale):
+    """What `devmem run` keeps does not grow with the number of allocations."""
+    recording = Recording(json.dumps)
+    recording.track()
+
+    def round_(count):
+        for n in range(count):
+            devmem.alloc(64 + n % 999).close()
+        return psutil.Process().memory_info().rss
+
+    before = round_(200_000)
+    growth = round_(1_000_000 * scale) - before
+    recording.stop()
+    print("RSS growth:", growth)
+    assert growth < 2 * MiB
+
+
 def main(name, backend, scale):
     faulthandler.dump_traceback_later(100 * scale, exit=True)
     logging.disable()
@@ -199,9 +233,11 @@ def main(name, backend, scale):
     gc.freeze()
     globals()[name](rig, scale)
     gc.collect()
+    devmem.context().synchronize()
     devmem.trim()
     now = devmem.snapshot()
     assert (now.reserved_bytes, now.live_bytes, now.retained_bytes, now.live_count) == (0, 0, 0, 0), now
+    assert now.pinned_bytes == 0, now
     assert not [text for text in unraisable if "KeyboardInterrupt" not in text and "'ptr'" not in text], (
         unraisable
     )

@@ -25,7 +25,7 @@ class CudaFaults:
 
     def held(self):
         assert standin.counters().bad_frees == 0
-        return sum(standin.counters().used)
+        return sum(standin.counters().used) + standin.counters().pinned_bytes
 
 
 class OpenCLFaults:
@@ -57,6 +57,28 @@ def across_queues(buf, other):
         assert (copy.get() == HOST).all()
 
 
+def through_views(buf, other):
+    with devmem.to_device(HOST) as copy:
+        copy[1:].copy_from(copy[:-1])
+        copy[:1].fill(7)
+        assert copy[128:].data is not None and (copy.get()[1:] == HOST[:-1]).all()
+
+
+def transfers_in_flight(buf, other):
+    with devmem.pinned(HOST.shape, HOST.dtype) as host, devmem.alloc(HOST.shape, HOST.dtype) as copy:
+        buf.get_async(out=host, queue=other).wait()
+        copy.set_async(host, queue=other)
+        transfer = copy.get_async()
+        buf.set_async(HOST, queue=other)
+    assert (transfer.wait() == HOST).all()
+
+
+def used_objects(buf, other):
+    with devmem.scope():
+        devmem.use(devmem.Pool()).zeros(MiB, np.uint8)
+        devmem.use(devmem.pinned(MiB))
+
+
 def reopen(buf, other):
     devmem.release_all()
     devmem.zeros(8, np.uint8).close()
@@ -75,6 +97,11 @@ OPERATIONS = {
     "data and array": lambda buf, other: (devmem.alloc(MiB, queue=other).data, devmem.alloc(64).array),
     "close": lambda buf, other: (buf.used_on(other), buf.close(), devmem.alloc(MiB)),
     "allocator": lambda buf, other: devmem.context().pool.allocator(MiB),
+    "views": through_views,
+    "from an array": lambda buf, other: devmem.to_device(buf.array[1:]),
+    "pinned": lambda buf, other: (devmem.pinned(MiB).close(), devmem.trim()),
+    "transfers in flight": transfers_in_flight,
+    "use": used_objects,
     "a full pool": in_a_tight_pool,
     "trim": lambda buf, other: (devmem.zeros(MiB, np.uint8).close(), devmem.trim()),
     "synchronize": lambda buf, other: buf.context.synchronize(),
@@ -98,6 +125,7 @@ def attempt(faults, rig, operation, n, code):
         faults.arm(0)
         assert buf.closed or (buf.get() == HOST).all()
         assert (devmem.to_device(HOST).get() == HOST).all()
+    devmem.context().synchronize()
     now = devmem.snapshot()
     assert (now.live_bytes, now.retained_bytes) == (0, 0), now
     return fired
@@ -115,7 +143,7 @@ def main():
             print(name, code, n, flush=True)
             fired = attempt(faults, rig, operation, n, code)
             devmem.release_all()
-            assert devmem.snapshot().reserved_bytes == faults.held() == 0
+            assert devmem.snapshot().reserved_bytes == devmem.snapshot().pinned_bytes == faults.held() == 0
             if not fired:
                 break
             total += 1

@@ -6,7 +6,9 @@ from tests.support import ROOT, python
 
 
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("workload", ["threads", "releasing", "cancelled", "interrupted", "handlers", "flat"])
+@pytest.mark.parametrize(
+    "workload", ["threads", "releasing", "cancelled", "interrupted", "handlers", "flat", "recorded"]
+)
 def test_the_promises_hold(backend, workload, soak):
     result = python(
         "-P", "-m", "tests.stress.chaos", workload, backend, 10 if soak else 1, cwd=ROOT, timeout=1100

@@ -33,6 +33,21 @@ class Entry:
         self.queue = buffer.queue
         self.handle = None
         self.retained = False
+        self.views = []  # Each with the index of its first byte.
+
+
+class Pinned:
+    def __init__(self, host, byte, scope):
+        self.host, self.array, self.byte, self.scope = host, host.array, byte, scope
+        self.array[:] = byte
+
+
+class Resource:
+    def __init__(self, scope):
+        self.scope, self.closes = scope, 0
+
+    def close(self):
+        self.closes += 1
 
 
 class Box(devmem.Record):
@@ -44,6 +59,7 @@ class Machine(RuleBasedStateMachine):
     def __init__(self, rig):
         super().__init__()
         self.rig, self.entries, self.scopes, self.arrays = rig, [], [], []
+        self.pinned, self.resources, self.downloads = [], [], []
         self.bytes = itertools.cycle(range(1, 250))
         self.baseline = rig.driver_bytes()
         self.reopen()
@@ -62,7 +78,8 @@ class Machine(RuleBasedStateMachine):
     def ended(self, entries, *, closed=True):
         for entry in entries:
             assert not closed or entry.buffer is None or entry.buffer.closed
-            entry.buffer, entry.retained = None, closed
+            assert not closed or all(view.closed for view, _ in entry.views)
+            entry.buffer, entry.retained, entry.views = None, closed, []
         self.entries = [
             entry for entry in self.entries if entry.buffer is not None or entry.handle is not None
         ]
@@ -108,6 +125,72 @@ class Machine(RuleBasedStateMachine):
             self.entries.append(Entry(buffer, values, self.scopes[-1] if self.scopes else None, entry.pool))
 
     @has_buffers
+    @rule(index=PICK, start=st.floats(0, 1), length=st.floats(0, 1), source=st.floats(0, 1))
+    def move_bytes_between_views(self, index, start, length, source):
+        entry = self.pick(index)
+        count = int(length * entry.values.size)
+        start, source = [int(share * (entry.values.size - count)) for share in (start, source)]
+        view = entry.buffer[start : start + count]
+        view[: count // 2].fill(byte := next(self.bytes))
+        entry.values[start : start + count // 2] = byte
+        view.copy_from(entry.buffer[source : source + count])
+        entry.values[start : start + count] = entry.values[source : source + count].copy()
+        entry.views = [*entry.views[-1:], (view, start)]
+
+    @rule(size=SIZES)
+    def pin(self, size):
+        self.pinned.append(
+            Pinned(devmem.pinned(size), next(self.bytes), self.scopes[-1] if self.scopes else None)
+        )
+
+    @precondition(lambda self: self.pinned)
+    @rule(index=PICK, keep_array=st.booleans())
+    def unpin(self, index, keep_array):
+        self.pinned[index % len(self.pinned)].host.close()
+        if not keep_array:
+            del self.pinned[index % len(self.pinned)]
+
+    @has_buffers
+    @rule(index=PICK, queue=PICK, upload=st.booleans(), is_pinned=st.booleans())
+    def start_a_transfer(self, index, queue, upload, is_pinned):
+        """The next step, or the checks after this one, may meet it in flight."""
+        entry, queue = self.pick(index), self.queues[queue % 4]
+        with devmem.pinned(entry.values.size) as pinned:
+            host = pinned.array if is_pinned else np.empty_like(entry.values)
+        if upload:
+            host[:] = entry.values[:] = next(self.bytes)
+            entry.buffer.set_async(host, queue=queue)
+        else:
+            self.downloads.append((entry.buffer.get_async(out=host, queue=queue), entry.values.copy()))
+            entry.buffer.fill(byte := next(self.bytes))
+            entry.values[:] = byte
+
+    @has_buffers
+    @rule(index=PICK)
+    def close_both_ends_of_a_held_download(self, index):
+        entry, copier = self.pick(index), self.rig.queue()
+        if entry.values.size and entry.handle is None and entry.pool is self.pools[0]:
+            with self.rig.current(copier), devmem.pinned(entry.values.size) as host:
+                blocker = self.pools[0].alloc(1, queue=copier)
+                release = self.rig.write_late(copier, blocker.data, 0, 1)
+                self.downloads.append((entry.buffer.get_async(out=host, queue=copier), entry.values))
+                devmem.close(entry.buffer, blocker)
+            self.ended([entry])
+            self.pin(entry.values.size)
+            buffer = self.pools[0].alloc(entry.values.size, queue=entry.queue)
+            buffer.fill(byte := next(self.bytes))
+            release()
+            self.downloads[-1][0].wait()
+            scope = self.scopes[-1] if self.scopes else None
+            self.entries.append(Entry(buffer, np.full(buffer.size, byte, np.uint8), scope, entry.pool))
+
+    @precondition(lambda self: self.scopes)
+    @rule(index=PICK)
+    def use(self, index):
+        scope = self.scopes[index % len(self.scopes)]
+        self.resources.append(scope.use(Resource(scope)))
+
+    @has_buffers
     @rule(index=PICK)
     def take_a_handle(self, index):
         entry = self.pick(index)
@@ -128,6 +211,8 @@ class Machine(RuleBasedStateMachine):
     @rule(index=PICK, how=st.sampled_from(["close", "record", "drop", "cycle"]))
     def let_go(self, index, how):
         entry = self.pick(index)
+        if how in ("drop", "cycle"):
+            entry.views = []
         if how == "close":
             entry.buffer.close()
         elif how == "record":
@@ -152,7 +237,11 @@ class Machine(RuleBasedStateMachine):
         for entry in owned[: keep % 2]:
             scope.keep(entry.buffer)
             entry.scope = self.scopes[index - 1] if index else None
+        for resource in [each for each in self.resources if each.scope is scope][: keep % 3]:
+            scope.keep([resource])
+            resource.scope = self.scopes[index - 1] if index else None
         scope.__exit__(None, None, None)
+        assert all(each.host.closed for each in self.pinned if each.scope is scope)
         self.ended(owned[keep % 2 :])
 
     @rule(limit=st.sampled_from([None, MiB, 4 * MiB]))
@@ -195,6 +284,21 @@ class Machine(RuleBasedStateMachine):
             assert parent != other or start + size <= following
 
     @invariant()
+    def hosts_and_views_hold_their_own_bytes(self):
+        while self.downloads:
+            transfer, values = self.downloads.pop()
+            assert np.array_equal(transfer.wait(), values)
+        assert all((each.array == each.byte).all() for each in self.pinned)
+        for entry in self.entries:
+            for view, start in entry.views:
+                assert np.array_equal(view.get(), entry.values[start : start + view.size])
+
+    @invariant()
+    def a_resource_is_disposed_of_once_when_its_scope_ends(self):
+        for each in self.resources:
+            assert each.closes == (each.scope is not None and each.scope not in self.scopes)
+
+    @invariant()
     def views_follow_their_buffers(self):
         for view, entry in self.arrays:
             try:
@@ -207,7 +311,7 @@ class Machine(RuleBasedStateMachine):
         now = devmem.snapshot()
         assert now.live_bytes == sum(entry.values.size for entry in self.entries if not entry.retained)
         assert now.retained_bytes == sum(entry.values.size for entry in self.entries if entry.retained)
-        assert now.cached_bytes >= 0
+        assert now.cached_bytes >= 0 and now.pinned_bytes >= sum(each.array.size for each in self.pinned)
         if self.rig.name == "cuda" and standin.loaded():
             assert now.reserved_bytes == self.rig.driver_bytes() - self.baseline
 
@@ -215,15 +319,15 @@ class Machine(RuleBasedStateMachine):
         for scope in self.scopes:
             scope.__exit__(None, None, None)
         self.rig.close()
-        self.entries = self.arrays = self.queues = None
+        self.entries = self.arrays = self.queues = self.pinned = self.downloads = None
         devmem.release_all()
-        assert devmem.snapshot().reserved_bytes == 0
+        assert devmem.snapshot().reserved_bytes == devmem.snapshot().pinned_bytes == 0
 
 
 @pytest.mark.timeout(3000)
 def test_random_programs_keep_the_four_promises(rig, soak):
     options = settings(
-        max_examples=60,
+        max_examples=100,
         stateful_step_count=60,
         deadline=None,
         derandomize=not soak,
