@@ -74,7 +74,8 @@ def test_a_string_dtype_without_a_length_gets_numpys(dtype):
 def test_every_way_to_write_a_dtype_gives_numpys_layout(shape):
     kinds = [np.dtype(code) for code in np.typecodes["All"] if code != "O"]
     spellings = [each for kind in kinds for each in (kind, kind.type, kind.char, kind.str[1:])]
-    spellings += [name for name, kind in np.sctypeDict.items() if kind is not np.object_ and name != "a"]
+    names = [name for name in np.sctypeDict if isinstance(name, str)]  # NumPy 1 has type numbers here too.
+    spellings += [name for name in names if np.sctypeDict[name] is not np.object_ and name != "a"]
     for dtype in [*spellings, float, int, bool, np.dtype("f4", metadata={"unit": "m"})]:
         like = np.empty(shape, dtype)
         with devmem.alloc(shape, dtype) as buf:
@@ -231,3 +232,21 @@ def test_use_after_close_names_both_lines():
             use()
     assert (buf.shape, buf.dtype, buf.size, buf.nbytes, buf.label) == ((2, 3), np.int16, 6, 12, "grid")
     assert buf.closed and buf.context is devmem.context() and "closed" in repr(buf)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [[("xyz", ">i4", (3,))], [("xyz", [("x", ">i4")], (3,))], [("xyz", [("x", ">i4", (3,))])]],
+    ids=["subarray", "subarray of records", "record of a subarray"],
+)
+def test_big_endian_subarray_fields_reach_the_device_swapped(fields, tmp_path):
+    host = np.arange(6, dtype=">i4").view(fields)
+    np.save(tmp_path / "host.npy", host)
+    with devmem.to_device(host) as copied, devmem.zeros(2, fields) as written:
+        written.set(host)
+        results = [copied.get(), written.get()]
+        written.fill(host[1])
+        assert written.get().view(np.int32).tolist() == [3, 4, 5] * 2
+    for source in (host, tmp_path / "host.npy", np.load(tmp_path / "host.npy", mmap_mode="r")):
+        results += [batch.get() for batch in devmem.batches(source, 2)]
+    assert [each.view(np.int32).tolist() for each in results] == [list(range(6))] * 5

@@ -139,6 +139,8 @@ def test_a_forked_child_raises_at_once_and_exits_cleanly():
         devmem.alloc(8).close()
         for _ in range(20):
             buf.fill(7)
+        if context.backend == "opencl" and "Intel" in context.queue.device.platform.name:
+            context.synchronize()  # At exit that driver waits for queued work, which no child can finish.
         if not (child := os.fork()):
             calls = [
                 buf.get, lambda: buf.data, lambda: devmem.alloc(8), lambda: pool.alloc(8), devmem.context,

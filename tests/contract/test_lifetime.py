@@ -49,6 +49,7 @@ def test_views_raise_or_keep_their_bytes_after_close(rig):
     assert held() == (0, 0)
 
 
+@pytest.mark.exact_figures
 def test_a_long_loop_does_not_grow_the_drivers_figure(rig):
     def step():
         with devmem.zeros(16 * MiB, np.uint8) as buf:
@@ -62,6 +63,7 @@ def test_a_long_loop_does_not_grow_the_drivers_figure(rig):
     assert (devmem.snapshot() - books).driver_allocs == 0
 
 
+@pytest.mark.exact_figures
 def test_the_books_agree_with_the_driver(rig):
     devmem.zeros(1, np.uint8).close()
     devmem.trim()
@@ -88,6 +90,7 @@ def test_a_dropped_buffer_is_reclaimed_counted_and_named(rig):
     assert (change.leaked_count, change.live_bytes) == (1, 0)
 
 
+@pytest.mark.exact_figures
 def test_dropped_buffers_do_not_grow_the_drivers_figure(rig):
     devmem.zeros(16 * MiB, np.uint8).close()
     devmem.context().synchronize()

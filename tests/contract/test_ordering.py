@@ -102,6 +102,7 @@ def test_a_copy_is_ordered_with_the_work_on_both_buffers(rig):
         assert (source.get() == 3).all() and (target.get() == 2).all()
 
 
+@pytest.mark.exact_figures
 def test_one_in_order_queue_reuses_at_once_and_close_does_not_wait(rig):
     queue = rig.queue()
     with rig.current(queue):
@@ -125,6 +126,7 @@ def test_a_full_pool_waits_for_a_pending_free(rig):
             assert_intact(rig, new, timer.join, first)
 
 
+@pytest.mark.exact_figures
 def test_a_loop_that_runs_ahead_of_its_queues_stays_bounded_and_ordered(rig):
     own, other = rig.queue(), rig.queue()
     release = late_write_then_close(rig, other, 8 * MiB, own=own)
@@ -141,6 +143,7 @@ def test_a_loop_that_runs_ahead_of_its_queues_stays_bounded_and_ordered(rig):
         assert all((new.get() == 1).all() for new in newcomers)
 
 
+@pytest.mark.exact_figures
 def test_memory_moves_to_another_queue_once_its_own_has_caught_up(rig):
     before = devmem.snapshot()
     for _ in range(50):

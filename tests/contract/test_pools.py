@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import re
 import warnings
 
 import numpy as np
@@ -48,6 +49,7 @@ def test_a_dropped_pool_gives_back_its_cache_and_leaves_its_buffers_open():
     assert devmem.snapshot().reserved_bytes == 0
 
 
+@pytest.mark.exact_figures
 def test_a_segment_is_split_and_merged_again():
     devmem.alloc(16 * MiB).close()
     before = devmem.snapshot()
@@ -61,13 +63,15 @@ def test_a_segment_is_split_and_merged_again():
 
 
 @pytest.mark.parametrize("trace", traces.TRACES)
+@pytest.mark.exact_figures
 def test_reserved_memory_stays_near_the_peak_in_use(trace):
     ratio, driver_share = traces.replay_on_devmem(trace())
-    assert ratio <= 1.4
+    assert ratio <= 1.3
     assert driver_share <= 0.1 or trace in (traces.growing, traces.survivor)
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.exact_figures
 def test_the_policy_is_not_tuned_to_one_seed(seed):
     ratio, driver_share = traces.replay_on_devmem(
         traces.variable_batch(seed, (8, 32, 32, 8, 128, 2, 16)[seed % 3 :])
@@ -88,7 +92,30 @@ def test_out_of_memory_names_the_holders_and_the_pool_stays_usable():
             assert not whole.get(stop=9).any()
 
 
+@pytest.mark.parametrize(("first", "survivor"), [(60, 4), (60, 31), (90, 6), (96, 6), (60, 0.001)])
+@pytest.mark.parametrize("rounds", [1, 3])
+def test_a_survivor_does_not_pin_a_segment_that_is_large_for_the_limit(first, survivor, rounds):
+    with devmem.Pool(limit="100MiB"):
+        for _ in range(rounds):
+            devmem.alloc(first * MiB).close()
+        with devmem.alloc(int(survivor * MiB)), devmem.alloc((97 - int(survivor)) * MiB) as rest:
+            assert devmem.snapshot().live_bytes == int(survivor * MiB) + rest.nbytes
+
+
+@pytest.mark.exact_figures
+def test_when_fragmentation_wins_the_error_says_how_much_is_pinned_and_by_which_line():
+    with devmem.Pool(limit="64MiB"):
+        devmem.close([devmem.alloc(8 * MiB) for _ in range(8)])
+        pairs, line = [(devmem.alloc(MiB), devmem.alloc(7 * MiB)) for _ in range(8)], here()
+        devmem.close([large for _, large in pairs])
+        with pytest.raises(devmem.OutOfMemoryError) as caught:
+            devmem.alloc(32 * MiB)
+        assert "56.0 MiB is free but pinned" in str(caught.value)
+        assert re.search(rf"56.0 MiB pinned by \S*{line}", str(caught.value))
+
+
 @pytest.mark.parametrize("limit", [1000, 10**6 + 1, 3 * MiB])
+@pytest.mark.exact_figures
 def test_a_buffer_as_large_as_the_limit_fits(limit):
     with devmem.Pool(limit=limit):
         devmem.alloc(1).close()
@@ -98,12 +125,14 @@ def test_a_buffer_as_large_as_the_limit_fits(limit):
                 devmem.alloc(1)
 
 
+@pytest.mark.exact_figures
 def test_many_small_buffers_fill_a_limit_without_passing_it():
     with devmem.Pool(limit=MiB):
         buffers = [devmem.alloc(4 * KiB) for _ in range(256)]
         assert devmem.snapshot().reserved_bytes == sum(buf.nbytes for buf in buffers) == MiB
 
 
+@pytest.mark.exact_figures
 def test_a_full_pool_collects_garbage_before_it_gives_up():
     gc.disable()
     try:
@@ -145,6 +174,7 @@ def test_the_largest_allocation_is_enforced():
         devmem.alloc(info.max_alloc_bytes + 1)
 
 
+@pytest.mark.exact_figures
 def test_pools_on_one_device_share_its_size():
     run(
         """
@@ -180,6 +210,7 @@ def test_the_allocators_arrays_are_tracked_and_own_their_memory(rig):
     assert held() == (0, 0) and (devmem.snapshot() - before).leaked_count == 0
 
 
+@pytest.mark.exact_figures
 def test_with_pooling_off_each_buffer_is_one_driver_allocation(monkeypatch):
     monkeypatch.setenv("DEVMEM_POOL", "OFF")
     before = devmem.snapshot()

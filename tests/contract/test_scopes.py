@@ -34,6 +34,7 @@ def test_a_scope_closes_its_buffers_when_an_error_passes():
         buffers[0].get()
 
 
+@pytest.mark.exact_figures
 def test_a_scope_closes_newest_first(rig):
     for _ in range(2):  # The block closed last is the next one out.
         with devmem.scope():
