@@ -1,5 +1,6 @@
 """What is particular to CuPy. Tests that need the stand-in's controls or a real GPU say so."""
 
+import gc
 import os
 import threading
 from types import SimpleNamespace
@@ -67,32 +68,6 @@ def test_only_the_array_has_the_cuda_array_interface():
     with devmem.alloc(4) as buf:
         assert not hasattr(buf, "__cuda_array_interface__") and buf.__dlpack_device__() == (2, 0)
         assert buf.array.__cuda_array_interface__["data"][0] == buf.data.ptr
-
-
-def test_a_dlpack_consumers_stream_is_ordered_both_ways(rig):
-    own, consumer = rig.queue(), rig.queue()
-    with own, devmem.to_device(np.zeros(KiB, np.uint8)) as buf:
-        rig.write_late(own, buf.data, 5, KiB)
-        buf.__dlpack__(stream=consumer.ptr)
-        assert (rig.read(consumer, buf.data, KiB) == 5).all()
-        release = rig.write_late(consumer, buf.data, 0xEE, KiB)
-    with own, devmem.to_device(np.ones(KiB, np.uint8)) as new:
-        release()
-        consumer.synchronize()
-        assert (new.get() == 1).all()
-
-
-@on_standin
-def test_a_consumers_stream_may_be_gone_by_the_time_of_the_close(rig):
-    consumer = rig.queue()
-    with devmem.alloc(MiB) as buf:
-        buf.__dlpack__(stream=consumer.ptr)
-        rig.write_late(consumer, buf.data, 0xEE, MiB)
-        del consumer
-    with devmem.to_device(np.ones(MiB, np.uint8)) as new:
-        devmem.context().synchronize()
-        assert (new.get() == 1).all()
-    assert devmem.trim() == MiB
 
 
 @on_standin
@@ -172,10 +147,78 @@ def test_plain_cuda_follows_cupy_and_calls_leave_its_state_alone():
         assert cupy.cuda.Device().id == 0
 
 
-def test_an_index_in_the_environment_points_to_cuda_visible_devices(monkeypatch):
+@pytest.mark.parametrize(
+    ("visible", "advice"),
+    [
+        (None, "Set CUDA_VISIBLE_DEVICES=1 and"),
+        ("2, 3", "Set CUDA_VISIBLE_DEVICES=3 and"),
+        ("GPU-8a,GPU-7f", "Set CUDA_VISIBLE_DEVICES=GPU-7f and"),
+        ("5", "CUDA_VISIBLE_DEVICES='5' has no cuda:1"),
+    ],
+)
+def test_an_index_in_the_environment_points_to_cuda_visible_devices(monkeypatch, visible, advice):
     monkeypatch.setenv("DEVMEM_DEVICE", "cuda:1")
-    with pytest.raises(devmem.NoDeviceError, match="CUDA_VISIBLE_DEVICES=1"):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    with pytest.raises(devmem.NoDeviceError, match=advice):
         devmem.alloc(1)
+
+
+@on_standin
+def test_a_program_on_the_second_card_never_gets_a_context_on_the_first():
+    run("""
+        import threading, cupy, devmem
+        from tests import standin
+        cupy.cuda.Device(1).use()
+        buf, array = devmem.to_device([1.5, 2.5]), cupy.empty(1000, "u1")
+        buf.used_on(cupy.cuda.Stream())
+        context, results = devmem.context(), []
+
+        def elsewhere():
+            results.append(devmem.snapshot().library_bytes)
+            with context, devmem.zeros(2, float) as other:
+                other.copy_from(buf)
+                results.append(other.get().tolist())
+            buf.close()
+            devmem.release_all()
+
+        thread = threading.Thread(target=elsewhere)
+        thread.start()
+        thread.join()
+        assert results == [1024, [1.5, 2.5]] and standin.contexts() == [1], (results, standin.contexts())
+    """)
+
+
+def test_segments_are_whole_pages_unless_a_limit_would_count_the_rest():
+    with devmem.alloc(3 * MiB), devmem.alloc(MiB - 512):
+        now = devmem.snapshot()
+        assert now.reserved_bytes == 4 * MiB
+    devmem.trim()
+    with devmem.Pool(limit=9 * MiB), devmem.scope():
+        buffers = [devmem.alloc(3 * MiB) for _ in range(3)]
+        assert devmem.snapshot().reserved_bytes == sum(each.nbytes for each in buffers)
+
+
+def test_trim_and_release_all_empty_the_plan_cache_without_cufft():
+    class Plan:  # What the cache asks of a plan.
+        gpus, work_area = None, None
+
+    cache = cupy.fft.config.get_plan_cache()
+    for empty in (devmem.trim, devmem.release_all):
+        plan = Plan()
+        plan.work_area = cupy.cuda.alloc(4 * MiB)
+        cache["key",] = plan
+        del plan
+        empty()
+        assert cache.get_curr_size() == 0 and cupy.get_default_memory_pool().total_bytes() == 0
+
+
+def test_a_rocm_build_is_refused(monkeypatch):
+    monkeypatch.setattr(cupy.cuda.runtime, "is_hip", True)
+    with pytest.raises(devmem.NoDeviceError, match=r"^cuda: this CuPy is built for ROCm.*OpenCL"):
+        devmem.alloc(1)
+    assert all(each.id.startswith("opencl") for each in devmem.devices())
 
 
 def test_trim_empties_cupys_own_pools():
@@ -194,6 +237,25 @@ def test_a_full_driver_empties_cupys_cache_before_giving_up():
         cupy.empty(48 * MiB, np.uint8)
         with devmem.alloc(48 * MiB), pytest.raises(devmem.OutOfMemoryError, match="the driver is full"):
             devmem.alloc(48 * MiB)
+    finally:
+        standin.set_capacity(8 * GiB)
+
+
+@on_standin
+def test_cupy_gets_what_devmem_only_caches():
+    allocator = cupy.cuda.get_allocator()
+    devmem.context()
+    standin.set_capacity(standin.counters().used[0] + 256 * MiB)
+    try:
+        with devmem.to_device(np.full(40 * MiB, 3, np.uint8)) as buf:
+            devmem.alloc(200 * MiB).close()
+            gc.collect()
+            assert devmem.snapshot().cached_bytes == 200 * MiB
+            assert buf.array.copy().nbytes == 40 * MiB and devmem.snapshot().cached_bytes == 0
+            assert (buf.get() == 3).all()
+            with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
+                cupy.empty(220 * MiB, np.uint8)
+        assert cupy.cuda.get_allocator() == allocator
     finally:
         standin.set_capacity(8 * GiB)
 

@@ -74,3 +74,14 @@ def test_installing_under_a_threads_own_allocator_says_what_is_missed():
         pytest.warns(RuntimeWarning, match="using_alloc"),
     ):
         devmem.install().close()
+
+
+def test_closing_under_a_threads_own_allocator_still_unhooks():
+    before, functions = cupy.cuda.get_allocator(), (cupy.cuda.set_allocator, cupy.cuda.using_allocator)
+    installation = devmem.install()
+    with cupy.cuda.using_allocator(cupy.cuda.MemoryPool().malloc):
+        installation.close()
+        inside = cupy.empty(100, np.uint8)
+    after = cupy.empty(100, np.uint8)
+    assert external() == 0 and inside.size == after.size == 100 and cupy.cuda.get_allocator() == before
+    assert functions == (cupy.cuda.set_allocator, cupy.cuda.using_allocator)

@@ -126,9 +126,26 @@ def test_a_library_is_hooked_when_it_is_imported():
 def test_a_hook_that_does_not_fire_is_reported(monkeypatch):
     from devmem._backends.opencl import hooks
 
-    real_patch = hooks.patch
+    # Before PyOpenCL 2026.1.3, either the hook on the module or the one on the class would fire.
+    real_patch, left_alone = hooks.patch, (cl, cl.Buffer)
     monkeypatch.setattr(
-        hooks, "patch", lambda undo, owner, *rest: owner is cl or real_patch(undo, owner, *rest)
+        hooks, "patch", lambda undo, owner, *rest: owner in left_alone or real_patch(undo, owner, *rest)
     )
     with pytest.warns(RuntimeWarning, match="cannot track pyopencl.Buffer"):
         devmem.install().close()
+
+
+@pytest.mark.parametrize("method", ["allocate", "__call__"])
+def test_a_pools_later_requests_are_counted_like_its_first(method):
+    with devmem.install():
+        queue = devmem.context().queue
+        request = getattr(tools.MemoryPool(tools.ImmediateAllocator(queue)), method)
+        kept = [request(size) for size in (1000, 2000, np.int64(4000), 0)]
+        [site] = devmem.snapshot().sites
+        assert (site.file, devmem.snapshot().external_bytes) == (__file__, 7000)
+        kept[1].release()
+        assert devmem.snapshot().external_bytes == 5000
+        with pytest.raises(cl.Error):
+            request(2 * queue.device.global_mem_size)
+        del kept
+        assert devmem.snapshot().external_bytes == 0

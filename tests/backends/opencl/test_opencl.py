@@ -1,5 +1,6 @@
 """What is particular to PyOpenCL."""
 
+import dataclasses
 import gc
 import threading
 
@@ -11,7 +12,7 @@ import pyopencl.tools
 import pytest
 
 import devmem
-from tests.support import MiB, held, run
+from tests.support import MiB, eventually, held, run
 
 pytestmark = [pytest.mark.only("opencl"), pytest.mark.usefixtures("backend")]
 
@@ -59,7 +60,7 @@ def test_a_host_mapping_retains_the_memory():
         new.get()
         assert mapped.tolist() == [2, 3, 4, 5] and held() == (48, 48)
     del mapped
-    assert held() == (0, 0)
+    assert eventually(lambda: held() == (0, 0))  # The driver unmaps in its own time.
 
 
 @pytest.mark.parametrize(
@@ -194,6 +195,24 @@ def test_untracked_bytes_follow_the_resident_set(rig):
 
 def test_pyopencl_ctx_picks_the_default_device():
     code = "import devmem; print(devmem.context().device.id)"
-    assert run(code, env={"PYOPENCL_CTX": "0:1"}).stdout == "opencl:1\n"
+    last = len(cl.get_platforms()[0].get_devices()) - 1  # PoCL gives the tests two.
+    assert run(code, env={"PYOPENCL_CTX": f"0:{last}"}).stdout == f"opencl:{last}\n"
     with pytest.raises(AssertionError, match="NoDeviceError: PYOPENCL_CTX='nothing'"):
         run(code, env={"PYOPENCL_CTX": "nothing"})
+
+
+def test_the_driver_decides_how_large_one_allocation_can_be(monkeypatch):
+    # NVIDIA's driver gives more than it says. PoCL does the same once its figure is understated.
+    device = devmem.context()._device
+    monkeypatch.setattr(device, "info", dataclasses.replace(device.info, max_alloc_bytes=MiB))
+    with devmem.zeros(4 * MiB, np.uint8) as buf:
+        assert buf.get(start=4 * MiB - 1).tolist() == [0]
+    monkeypatch.undo()
+    with pytest.raises(devmem.OutOfMemoryError, match="the largest single allocation"):
+        devmem.alloc(device.info.max_alloc_bytes + 1)
+
+
+def test_install_counts_none_of_devmems_own_objects():
+    with devmem.install(), devmem.alloc(MiB), devmem.pinned(MiB):
+        now = devmem.snapshot()
+        assert (now.external_bytes, now.live_bytes, now.context_count) == (0, MiB, 1)

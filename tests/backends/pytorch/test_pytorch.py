@@ -1,0 +1,178 @@
+"""PyTorch on the same card. Values are made on the host, as the stand-in's kernels compute nothing."""
+
+import json
+
+import cupy
+import numpy as np
+import pytest
+import torch
+
+import devmem
+from tests import standin
+from tests.support import GiB, KiB, MiB, python, run
+
+pytestmark = [
+    pytest.mark.only("cuda"),
+    pytest.mark.usefixtures("backend"),
+    pytest.mark.filterwarnings("ignore:.*ExternalStream:DeprecationWarning"),
+]
+on_standin = pytest.mark.skipif(not standin.loaded(), reason="needs the stand-in's controls")
+
+
+def empty(nbytes):
+    return torch.empty(nbytes, dtype=torch.uint8, device="cuda")
+
+
+def memory_of(tensor):
+    memory = cupy.cuda.UnownedMemory(tensor.data_ptr(), tensor.nbytes, None)
+    return cupy.cuda.MemoryPointer(memory, 0)
+
+
+@pytest.fixture
+def small_card():
+    devmem.context()
+    standin.set_capacity(standin.counters().used[0] + 256 * MiB)
+    yield
+    standin.set_capacity(8 * GiB)
+
+
+def test_devmem_neither_imports_nor_starts_pytorch():
+    run("""
+        import sys, devmem
+        devmem.alloc(8).close(), devmem.snapshot(), devmem.trim()
+        assert "torch" not in sys.modules
+        import torch
+        devmem.alloc(8).close(), devmem.snapshot(), devmem.release_all()
+        assert not torch.cuda.is_initialized()
+    """)
+
+
+def test_snapshots_count_its_tensors_and_cache_and_trim_empties_that():
+    before = devmem.snapshot()
+    kept, _ = empty(20 * MiB), empty(40 * MiB).numel()
+    change = devmem.snapshot() - before
+    assert (change.library_bytes, change.library_cached_bytes) == (kept.nbytes, 40 * MiB)
+    assert "20.0 MiB is in use in PyTorch's pool" in devmem.why() and "empty_cache()" in devmem.why()
+    assert devmem.trim() == 40 * MiB and devmem.snapshot().library_cached_bytes == 0
+
+
+def test_a_program_without_cupy_is_measured_and_trimmed():
+    run("""
+        import sys, devmem, torch
+        torch.empty(40 << 20, dtype=torch.uint8, device="cuda")
+        assert devmem.snapshot().devices["cuda:0"].library_cached_bytes == 40 << 20
+        assert devmem.trim() == 40 << 20 and "cupy" not in sys.modules
+    """)
+
+
+@on_standin
+@pytest.mark.usefixtures("small_card")
+def test_its_cache_is_emptied_before_devmem_or_cupy_gives_up():
+    empty(200 * MiB)
+    devmem.alloc(200 * MiB).close()
+    devmem.trim()
+    empty(200 * MiB)
+    assert cupy.empty(200 * MiB, np.uint8).nbytes == 200 * MiB
+    devmem.trim()
+    kept = empty(200 * MiB)
+    with pytest.raises(devmem.OutOfMemoryError, match=r"PyTorch holds 200\.0 MiB and caches 0 B"):
+        devmem.alloc(kept.nbytes)
+
+
+@on_standin
+@pytest.mark.usefixtures("small_card")
+def test_when_pytorch_runs_out_a_trim_lets_it_try_again():
+    devmem.alloc(200 * MiB).close()
+    with pytest.raises(torch.OutOfMemoryError):
+        empty(200 * MiB)
+    devmem.trim()
+    assert empty(200 * MiB).nbytes == 200 * MiB
+
+
+def test_from_dlpack_is_ordered_both_ways_on_a_side_stream(rig):
+    own, side = rig.queue(), torch.cuda.Stream()
+    with own, devmem.zeros(KiB, np.uint8) as buf:
+        rig.write_late(own, buf.data, 5, KiB)
+        with torch.cuda.stream(side):
+            tensor = torch.from_dlpack(buf)
+            assert (tensor.cpu() == 5).all()
+        rig.write_late(cupy.cuda.ExternalStream(side.cuda_stream), buf.data, 6, KiB)
+        assert (buf.get() == 6).all()
+        release = rig.write_late(cupy.cuda.ExternalStream(side.cuda_stream), buf.data, 0xEE, KiB)
+        del tensor
+    with own, devmem.to_device(np.ones(KiB, np.uint8)) as new:
+        release()
+        side.synchronize()
+        assert (new.get() == 1).all()
+
+
+@on_standin
+def test_its_own_streams_are_waited_for_on_the_device():
+    side = torch.cuda.Stream()
+    with devmem.alloc(KiB) as buf:
+        with torch.cuda.stream(side):
+            tensor = torch.from_dlpack(buf)
+        before = standin.counters().syncs
+        buf.fill(3)
+        assert standin.counters().syncs == before and (buf.get() == 3).all() and tensor.numel() == KiB
+
+
+def test_copy_from_a_tensor_is_ordered_both_ways_on_a_side_stream(rig):
+    own, side = rig.queue(), torch.cuda.Stream()
+    theirs = cupy.cuda.ExternalStream(side.cuda_stream)
+    with devmem.alloc(KiB, queue=own) as buf, torch.cuda.stream(side):
+        tensor = torch.zeros(KiB, dtype=torch.uint8).cuda()
+        rig.write_late(theirs, memory_of(tensor), 5, KiB)
+        buf.copy_from(tensor)
+        assert (buf.get() == 5).all()
+        rig.write_late(own, buf.data, 0, KiB)
+        buf.copy_from(tensor)
+        rig.write(theirs, memory_of(tensor), 9, KiB)
+        side.synchronize()
+        assert (buf.get() == 5).all()
+
+
+def test_tensors_of_any_kind_are_copied_or_refused_clearly():
+    host = torch.arange(6.0).reshape(2, 3)
+    for tensor in (host.cuda().requires_grad_(), host.cuda()[1], host.cuda()[:0], host.bool().cuda(), host):
+        with devmem.to_device(tensor) as buf:
+            assert buf.get().tolist() == tensor.detach().cpu().tolist()
+    with pytest.raises(TypeError, match=r"no dtype for torch\.bfloat16"):
+        devmem.to_device(host.bfloat16().cuda())
+
+
+def test_its_graphs_record_existing_buffers_and_refuse_new_ones():
+    graph, tensor = torch.cuda.CUDAGraph(), torch.tensor([1.0, 2.0]).cuda()
+    with devmem.zeros(2, np.float32) as buf, devmem.zeros(2, np.float32) as filled:
+        dropped = devmem.alloc(4 * MiB)
+        with torch.cuda.graph(graph):
+            buf.copy_from(tensor)
+            filled.fill(1.5)
+            assert torch.from_dlpack(dropped).numel() == 4 * MiB
+            dropped.close()
+            devmem.trim()
+            with pytest.raises(devmem.DevmemError, match="CUDA graph"):
+                devmem.alloc(KiB)
+        tensor.copy_(torch.tensor([3.0, 4.0]))
+        graph.replay()
+        assert buf.get().tolist() == [3, 4] and filled.get().tolist() == [1.5, 1.5]
+
+
+LOOP = """\
+import time, torch
+kept = []
+for step in range(40):
+    scratch = torch.empty(2 << 20, device="cuda"); time.sleep(0.02)
+    {keep}(torch.empty(1 << 20, device="cuda")); time.sleep(0.02)
+"""
+
+
+@pytest.mark.parametrize("leaks", [True, False])
+def test_devmem_run_names_the_line_that_keeps_tensors(tmp_path, leaks):
+    (tmp_path / "train.py").write_text(LOOP.format(keep="kept.append" if leaks else "id"))
+    result = python("-m", "devmem", "run", "--json", "run.json", "train.py", cwd=tmp_path)
+    findings = json.loads((tmp_path / "run.json").read_text())["run"]["findings"]
+    growth = [each for each in findings if "PyTorch's tensors kept growing on cuda:0" in each["text"]]
+    # A rise falls between two samples, so the line before shares the blame.
+    assert len(growth) == leaks and all("train.py:5" in each["text"] for each in growth), result.stderr
+    assert "by PyTorch)" in result.stderr and "cached by PyTorch" in result.stderr
