@@ -1,15 +1,14 @@
 import json
 
 import devmem
-from devmem._core.gate import COMPILED
-from devmem._core.sizes import format_bytes
+from devmem._core.units import format_bytes
 from tests.support import GiB, python, run
 
 
 def test_info_lists_every_device_with_its_whole_size():
     listed = json.loads(python("-P", "-m", "devmem", "info", "--json").stdout)
     assert [each["id"] for each in listed["devices"]] == [info.id for info in devmem.devices()]
-    assert listed["compiled"] is COMPILED and not listed["problems"]
+    assert listed["compiled"] is True and not listed["problems"]
     size = listed["devices"][0]["total_bytes"]
     assert size > 4 * GiB and format_bytes(size) in python("-P", "-m", "devmem", "info").stdout
 

@@ -2,7 +2,6 @@
 
 import json
 import signal
-import textwrap
 
 import pytest
 
@@ -13,15 +12,6 @@ UPLOAD = {
     "new = lambda n: pyopencl.array.empty(q, n, 'u1')",
     "cuda": "import cupy; new = lambda n: cupy.empty(n, 'u1')",
 }
-
-
-@pytest.fixture
-def launch(tmp_path):
-    def launch(code, *flags, arguments=()):
-        (tmp_path / "job.py").write_text(textwrap.dedent(code))
-        return python("-m", "devmem", "run", *flags, "job.py", *arguments, cwd=tmp_path)
-
-    return launch
 
 
 def test_a_leak_is_named_with_its_source_and_holder(backend, launch, tmp_path):
@@ -118,7 +108,7 @@ def test_the_script_sees_what_python_would_show_it(launch, tmp_path):
     under_devmem = launch(code, arguments=arguments)
     assert under_devmem.stdout == python("job.py", *arguments, cwd=tmp_path).stdout != ""
     as_module = python("-m", "devmem", "run", "-m", "job", *arguments, cwd=tmp_path)
-    assert as_module.stdout == under_devmem.stdout and "no leak found" in as_module.stderr
+    assert as_module.stdout == under_devmem.stdout and "saw no device allocations" in as_module.stderr
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "latin-1"])

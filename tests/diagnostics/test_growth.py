@@ -6,16 +6,15 @@ import tracemalloc
 
 import pytest
 
-import devmem
-from devmem._diagnostics.growth import Trends
+from devmem._diagnostics.growth import Series
 
 
 def first_alarm(shape, samples, seed=0):
-    rng, trends = random.Random(seed), Trends()
+    rng, series = random.Random(seed), Series()
     value = shape(rng)
     for n in range(1, samples + 1):
-        site = devmem.Site("loop.py", 1, "f", None, int(value(n)), 1, 0)
-        if trends.add(devmem.Snapshot(sites=(site,))):
+        series.add(int(value(n)))
+        if series.rate():
             return n
     return None
 
@@ -85,22 +84,17 @@ def test_shapes_that_can_mimic_a_leak_by_chance_seldom_do(shape, most):
 
 
 def test_a_long_sawtooth_is_taken_for_a_leak_on_its_first_tooth_only():
-    trends = Trends()
-    alarms = [
-        n
-        for n in range(1, 2000)
-        if trends.add(devmem.Snapshot(sites=(devmem.Site("loop.py", 1, "f", None, n % 100, 1, 0),)))
-    ]
+    series = Series()
+    alarms = [n for n in range(1, 2000) if series.add(n % 100) or series.rate()]
     assert alarms and max(alarms) < 100
 
 
 def test_history_takes_bounded_memory():
-    trends = Trends()
+    series = Series()
 
     def sample(count):
         for n in range(count):
-            sites = [devmem.Site("loop.py", line, "f", None, n + 1, 1, 0) for line in (0, n % 3)]
-            trends.add(devmem.Snapshot(sites=tuple(sites)))
+            series.add(n + 1)
         return tracemalloc.get_traced_memory()[0]
 
     tracemalloc.start()

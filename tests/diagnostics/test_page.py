@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from devmem._diagnostics.recording import Point, Timeline
+from devmem._diagnostics.timeline import Point, Timeline
 from tests.support import python
 
 SCRIPT = """
@@ -54,10 +54,10 @@ def test_the_timeline_is_bounded_covers_the_run_and_keeps_the_peak():
     timeline = Timeline()
     for n in range(100_000):
         live = 10**9 if n == 31_337 else n % 1000
-        timeline.add(Point(n / 10, live, 0, live, live, {}))
-    seconds = [point.seconds for point in timeline.points]
+        timeline.add(Point(seconds=n / 10, live=live, cached=0, untracked=0, pinned=0, peak=live, lines={}))
+    seconds = [point["seconds"] for point in timeline.points]
     assert (
         100 < len(seconds) <= 512 and seconds == sorted(seconds) and (seconds[0], seconds[-1]) == (0, 9999.9)
     )
     assert max(b - a for a, b in zip(seconds, seconds[1:], strict=False)) < 500  # noqa: RUF007
-    assert max(point.live for point in timeline.points) == 10**9
+    assert max(point["live"] for point in timeline.points) == 10**9

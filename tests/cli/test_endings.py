@@ -1,0 +1,144 @@
+"""There is a report however the program ends, and the program cannot tell that it is watched."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import zipapp
+
+import psutil
+import pytest
+
+from tests.cli.test_run import UPLOAD
+from tests.support import eventually, python
+
+pytestmark = [pytest.mark.only("opencl"), pytest.mark.usefixtures("backend")]
+
+LEAK = f"{UPLOAD['opencl']}\nhistory = []\ndef leak():\n    for _ in range(100): history.append(new(1024))\n"
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a program in a process group of its own, and waits for its first line."""
+    started = []
+
+    def start(code):
+        (tmp_path / "job.py").write_text(code)
+        command = [sys.executable, "-m", "devmem", "run", "--json", "out.json", "job.py"]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        started.append(subprocess.Popen(command, cwd=tmp_path, text=True, start_new_session=True, **pipes))
+        return started[-1], int(started[-1].stdout.readline())
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+@pytest.mark.parametrize(
+    ("ending", "code", "name"),
+    [
+        ("os.kill(os.getpid(), 9)", -9, "SIGKILL"),
+        ("ctypes.string_at(0)", -11, "SIGSEGV"),
+        ("os.kill(os.getpid(), 1)", -1, "SIGHUP"),
+        ("os._exit(3)", 3, None),
+    ],
+)
+def test_a_sudden_end_still_gives_the_finding_and_the_status(examine, ending, code, name):
+    status, lines, run = examine(f"{LEAK}import ctypes, os\nleak()\n{ending}")
+    assert (status, run["ending"], run["finished"]) == (code, name, True) and "kept growing" in lines[0]
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_sigterm_during_a_wait_in_the_driver_ends_it_with_a_report(start, send):
+    process, _ = start(
+        f"{LEAK}import os\nleak()\ncl.enqueue_marker(q, wait_for=[cl.UserEvent(q.context)])\n"
+        "print(os.getpid(), flush=True)\nq.finish()"
+    )
+    send(process.pid, signal.SIGTERM)
+    _, report = process.communicate(timeout=20)
+    assert process.returncode == -signal.SIGTERM and "kept growing" in report and "SIGTERM" in report
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_ctrl_c_reaches_the_program_exactly_once(start, send):
+    process, _ = start(
+        "import os, signal, time\nseen = []\nsignal.signal(2, lambda *_: seen.append(2))\n"
+        "print(os.getpid(), flush=True)\nwhile not seen: time.sleep(0.01)\ntime.sleep(0.5)\nprint(seen)"
+    )
+    send(process.pid, signal.SIGINT)
+    assert process.communicate(timeout=20)[0] == "[2]\n" and process.returncode == 0
+
+
+def test_the_json_is_current_while_it_runs_and_killing_devmem_kills_the_program(start, tmp_path):
+    process, pid = start(f"{LEAK}import os, time\nleak()\nprint(os.getpid(), flush=True)\ntime.sleep(60)")
+
+    def run():
+        return json.loads((tmp_path / "out.json").read_text())["run"]
+
+    assert eventually(lambda: (tmp_path / "out.json").exists() and run()["allocations"] == 100)
+    assert run()["finished"] is False and run()["findings"][0]["pid"] == pid
+    program = psutil.Process(pid)
+    process.kill()
+    assert eventually(lambda: not program.is_running() or program.status() == psutil.STATUS_ZOMBIE)
+    assert "had not ended" in python("-m", "devmem", "show", tmp_path / "out.json").stdout
+
+
+CHILDREN = {
+    **{
+        method: f"p = multiprocessing.get_context({method!r}).Process(target=work); p.start(); p.join()"
+        for method in ("spawn", "fork", "forkserver")
+    },
+    "pool": "multiprocessing.get_context('spawn').Pool(1).apply(work)",
+    "subprocess": "subprocess.run([sys.executable, '-c', 'import job; job.work()'], check=True)",
+    "workers": "import devmem; devmem.isolated(work)",
+    "dask": "from distributed import Client; Client(n_workers=1, "
+    "dashboard_address=None).submit(work).result()",
+}
+
+
+@pytest.mark.parametrize("how", CHILDREN)
+def test_a_leak_in_a_child_fails_the_run_and_names_the_process(examine, how):
+    status, lines, run = examine(f"""
+import multiprocessing, subprocess, sys, pyopencl as cl
+def work():
+    context, sys.kept = cl.create_some_context(False), []
+    for _ in range(200):
+        sys.kept.append(cl.Buffer(context, 1, 1024))
+if __name__ == "__main__":
+    {CHILDREN[how]}
+""")
+    found = run["findings"][0]
+    assert (status, found["kind"], found["line"]) == (1, "growth", 6) and run["allocations"] > 170
+    assert found["pid"] != run["processes"][0]["pid"] and f"in process {found['pid']}" in lines[0]
+
+
+def test_the_scripts_own_modules_win_and_numpy_is_not_loaded_first(examine, tmp_path):
+    for name in ("statistics", "queue", "json", "dis", "heapq"):
+        (tmp_path / f"{name}.py").write_text("mine = True")
+    code = "import sys, statistics, queue, json, dis, heapq\nstatistics.mine, queue.mine, json.mine\n"
+    assert examine(code + "assert dis.mine and heapq.mine and 'numpy' not in sys.modules")[0] == 0
+    for name in ("json", "dis", "heapq"):  # NumPy and PyOpenCL need these.
+        (tmp_path / f"{name}.py").unlink()
+    _, lines, _ = examine(f"{LEAK}leak()\nimport statistics, queue\nassert statistics.mine and queue.mine")
+    assert "kept growing" in lines[0] and not [line for line in lines if "ended with" in line]
+
+
+def test_stdin_zip_applications_and_interpreter_options_work(tmp_path):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app/__main__.py").write_text(
+        "import sys, threading; print(sys.stdin.read(), __debug__, sys.path, len(threading.enumerate()))"
+    )
+    zipapp.create_archive(tmp_path / "app")
+    outputs = [
+        subprocess.run(
+            [sys.executable, "-O", *command, "app.pyz"],
+            input="in",
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+        ).stdout
+        for command in (["-m", "devmem", "run"], [])
+    ]
+    assert outputs[0] == outputs[1] and outputs[0].startswith("in False")

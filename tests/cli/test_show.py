@@ -1,0 +1,45 @@
+import json
+
+import pytest
+
+from tests.support import python
+
+LEAK = "import devmem\nkept = [devmem.alloc(1024, label='\\x1b[2J<b>') for _ in range(50)]"
+
+
+def show(*arguments, cwd):
+    return python("-m", "devmem", "show", *arguments, cwd=cwd)
+
+
+@pytest.mark.only("opencl")
+def test_saved_reports_show_as_they_did_and_ranks_as_one(backend, launch, tmp_path):
+    first = launch(LEAK, "--json", "rank-{rank}-{pid}.json", env={"RANK": "3"})
+    launch("import devmem; devmem.alloc(1).close()", "--json", "rank-{rank}.json")
+    (saved,) = tmp_path.glob("rank-3-*.json")
+    assert saved.name == f"rank-3-{json.loads(saved.read_text())['run']['findings'][0]['pid']}.json"
+    assert show(saved, cwd=tmp_path).stdout == first.stderr[1:]
+    saved.write_bytes(saved.read_text().replace("kept growing", "<i>grew\\u001b</i>").encode("utf-16"))
+    both = show("rank-0.json", saved.name, "--html", "page.html", cwd=tmp_path)
+    assert both.stdout.startswith(f"devmem: in {saved.name}, job.py:2") and "51 allocations" in both.stdout
+    assert "\x1b" not in both.stdout and "<i>" not in (tmp_path / "page.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (None, "No such file"),
+        (b"", "not whole JSON"),
+        (b'{"format": 1, "live', "not whole JSON"),
+        (b"\x89PNG\xff\xfe", "not whole JSON"),
+        (b"[1]", "not a report"),
+        (b'{"format": 2, "live_bytes": 0, "sites": []}', "format 2"),
+        (b'{"format": 1, "live_bytes": 0, "sites": 3}', "damaged"),
+        (b'{"format": 1, "live_bytes": 0, "sites": [], "run": {"findings": [7]}}', "damaged"),
+    ],
+)
+def test_a_bad_file_gets_one_line(tmp_path, content, words):
+    if content is not None:
+        (tmp_path / "bad.json").write_bytes(content)
+    result = show("bad.json", "--html", "page.html", cwd=tmp_path)
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+    assert "bad.json" in result.stderr and words in result.stderr and not (tmp_path / "page.html").exists()

@@ -1,0 +1,103 @@
+"""The libraries' pools and untracked memory, from inside a program."""
+
+import logging
+
+import numpy as np
+import pytest
+
+import devmem
+from tests.support import KiB, MiB, here, run
+
+pytestmark = pytest.mark.usefixtures("backend")
+
+
+@pytest.mark.only("cuda")
+def test_cupys_pool_shows_without_install_and_nothing_counts_twice():
+    import cupy
+
+    kept = cupy.empty(4 * MiB, np.uint8)
+    cupy.empty(20 * MiB, np.uint8)
+    now = devmem.snapshot()
+    assert (now.library_bytes, now.library_cached_bytes, now.external_bytes) == (4 * MiB, 20 * MiB, 0)
+    assert "4.0 MiB in use in library pools, 20.0 MiB cached in library pools" in str(now)
+    assert "CuPy's pool caches 20.0 MiB on cuda:0" in devmem.why() and "install()" in devmem.why()
+    with devmem.install():
+        kept = [kept, cupy.empty(20 * MiB, np.uint8)]
+        assert "20.0 MiB external" in str(devmem.snapshot()) and "4.0 MiB in use in lib" in str(
+            devmem.snapshot()
+        )
+    del kept
+
+
+@pytest.mark.only("opencl")
+def test_a_pyopencl_pool_shows_once_install_sees_it_and_goes_when_it_is_dropped():
+    import pyopencl.tools
+
+    with devmem.install():
+        pool = pyopencl.tools.MemoryPool(pyopencl.tools.ImmediateAllocator(devmem.context().queue))
+        kept = pool.allocate(MiB)
+        pool.allocate(4 * MiB)
+        now = devmem.snapshot()
+        assert (
+            now.library_bytes == now.external_bytes == MiB and 4 * MiB <= now.library_cached_bytes < 5 * MiB
+        )
+        del pool, kept
+        assert devmem.snapshot().library_cached_bytes == 0
+
+
+@pytest.mark.only("cuda")
+@pytest.mark.parametrize(
+    ("keeps", "words"), [(True, "in use in the libraries' pools"), (False, "cache of the")]
+)
+def test_watch_names_the_growth_of_cupys_pool(keeps, words):
+    import cupy
+
+    kept = []
+    with pytest.warns(devmem.LeakWarning, match=words):
+        for step in devmem.watch(range(60)):
+            kept += [cupy.empty((step + 1) * 4 * KiB, np.uint8)] * keeps
+
+
+@pytest.mark.only("opencl")
+def test_watch_names_the_growth_of_untracked_memory():
+    devmem.context()
+    kept = []
+    with pytest.warns(devmem.LeakWarning, match="untracked memory keeps growing"):
+        for _ in devmem.watch(range(100)):
+            kept.append(np.ones(2 * MiB, np.uint8))
+
+
+def test_a_report_finds_a_small_leak_behind_a_helper_and_goes_to_a_logger(caplog):
+    def new(nbytes):
+        return devmem.alloc(nbytes)
+
+    kept, logger = [], logging.getLogger("job")
+    with devmem.scope(), caplog.at_level(logging.INFO, "job"):
+        for step in range(60):
+            temporaries = [new(MiB) for _ in range(step * 7 % 11)]
+            kept.append(new(8))
+            line = here(-1)
+            devmem.report("100%", file=logger)
+    assert temporaries and [each.levelname for each in (caplog.records[0], caplog.records[-1])] == [
+        "INFO",
+        "WARNING",
+    ]
+    assert (
+        f"called from tests/diagnostics/{line}" in caplog.messages[-1]
+        and "+8 B per call" in caplog.messages[-1]
+    )
+    assert caplog.messages[-1].count("growing") == 1 and "devmem [100%]" in caplog.messages[0]
+
+
+def test_ipython_shows_why_as_text_and_has_a_cell_magic(tmp_path):
+    code = r"""
+        from IPython.core.interactiveshell import InteractiveShell
+        cell = InteractiveShell.instance().run_cell
+        cell("%load_ext devmem\nimport devmem\nbefore = devmem.alloc(5)")
+        cell("%%devmem\nkept = []\nfor _ in range(50):\n    kept.append(devmem.alloc(1024).array)")
+        cell("%%devmem\ndevmem.alloc(1).close()")
+        cell("devmem.why()")
+    """
+    leaking, healthy = run(code, env={"IPYTHONDIR": str(tmp_path)}).stdout.split("devmem: ")[1:]
+    assert "kept growing" in leaking and "`kept`, a global" in leaking and "left open" not in leaking
+    assert healthy.startswith("no leak found") and "\n  held by __main__.kept[0]" in healthy
