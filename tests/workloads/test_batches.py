@@ -220,3 +220,13 @@ def test_a_thread_may_stream_after_the_main_one_has_ended(backend, path):
         threading.Thread(target=stream).start()
     """)
     assert (result.stdout, result.stderr) == ("10\n", "")
+
+
+def test_a_closed_batch_says_why_it_closed(backend):
+    with devmem.batches(DATA, 4) as stream:
+        with pytest.raises(devmem.ReleasedError, match=r"its iterator was dropped.* Use next\(stream\)"):
+            next(iter(stream)).get()
+        first, second = next(stream), next(stream)
+        assert (second.get() == DATA[4:8]).all()
+        with pytest.raises(devmem.ReleasedError, match=r"closes when the next is asked for.* detach\(\)"):
+            first.get()

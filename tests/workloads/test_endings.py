@@ -51,6 +51,11 @@ def assert_ends(pid):
         ("with devmem.Workers() as pool: pool.submit(stuck), pool.submit(stuck)", os.killpg),
         ("pool = devmem.Workers(); pool.submit(stuck); pool.submit(stuck).result()", os.killpg),
         ("devmem.isolated(stuck)", os.kill),
+        ("pool = devmem.Workers(); f = pool.submit(stuck); pool.shutdown(wait=False); f.result()", os.killpg),
+        (
+            "import concurrent.futures as f; f.ThreadPoolExecutor().submit(devmem.isolated, stuck).result()",
+            os.killpg,
+        ),
     ],
 )
 def test_ctrl_c_ends_the_workers_with_one_traceback(code, send):
@@ -61,6 +66,26 @@ def test_ctrl_c_ends_the_workers_with_one_traceback(code, send):
         assert_ends(worker)
     assert parent.returncode == -signal.SIGINT
     assert errors.count("Traceback") == 1 and errors.endswith("KeyboardInterrupt\n")
+
+
+def test_ctrl_c_ends_the_wait_for_calls_at_exit():
+    with started("pool = devmem.Workers(); pool.submit(stuck); pool.submit(stuck)") as parent:
+        worker = int(parent.stdout.readline())
+        os.killpg(parent.pid, signal.SIGINT)
+        output, _ = parent.communicate(timeout=30)
+        assert_ends(worker)
+    assert output == ""  # The second call never ran.
+
+
+def test_calls_finish_before_the_programs_exit_handlers_run():
+    code = """
+        import atexit
+        pool = devmem.Workers()
+        pool.submit(print, "call")
+        atexit.register(print, "handler")
+    """
+    with started(code) as parent:
+        assert parent.communicate(timeout=60) == ("call\nhandler\n", "")
 
 
 def test_ctrl_c_that_the_program_handles_does_not_harm_the_workers():

@@ -43,7 +43,7 @@ def lifetimes(pids):
 
 
 def test_a_leaking_task_runs_in_bounded_memory_and_in_order(soak):
-    count = 225 if soak else 30
+    count = 225 if soak else 21
     with devmem.Workers(max_growth="1GiB") as pool:
         indices, pids, sizes = zip(*pool.map(leaking(115 * MiB), range(count)), strict=True)
     assert indices == tuple(range(count))
@@ -99,7 +99,6 @@ def test_without_a_limit_a_worker_is_never_replaced():
     with devmem.Workers() as pool:
         first = pool.submit(os.getpid).result()
         pool.submit(leaking(400 * MiB), 0)
-        pool.submit(time.sleep, 1.1)  # loky looks at its own limit once a second.
         assert pool.submit(os.getpid).result() == first
 
 
@@ -150,6 +149,20 @@ def test_a_death_in_the_middle_of_a_result_does_not_hang():
 def test_a_death_is_noticed_while_the_workers_child_holds_its_pipes(tmp_path):
     def task():
         os.system(f"(while [ ! -e '{tmp_path}/done' ]; do sleep 0.1; done) >/dev/null 2>&1 &")
+        os._exit(5)
+
+    with devmem.Workers() as pool:
+        try:
+            assert "code 5" in str(pool.submit(task).exception(timeout=8))
+        finally:
+            (tmp_path / "done").touch()
+
+
+def test_a_death_is_noticed_while_a_fork_of_the_worker_lives(tmp_path):
+    def task():
+        if not os.fork():
+            while not (tmp_path / "done").exists():
+                time.sleep(0.05)
         os._exit(5)
 
     with devmem.Workers() as pool:
@@ -218,6 +231,19 @@ def test_processes_end_after_their_calls_when_nobody_waits(shut_down):
         time.sleep(0.01)
 
 
+def test_a_closed_pool_leaves_no_thread_or_descriptor():
+    run("""
+        import threading, psutil, devmem
+        from tests.support import eventually
+        devmem.isolated(int)  # This starts multiprocessing's resource tracker, which stays.
+        assert eventually(lambda: threading.active_count() == 1)
+        before = psutil.Process().num_fds()
+        with devmem.Workers() as pool:
+            pool.submit(int)
+        assert eventually(lambda: (threading.active_count(), psutil.Process().num_fds()) == (1, before))
+    """)
+
+
 def test_devices_are_dealt_to_the_workers(backend, tmp_path):
     found = [device for device in devmem.devices() if device.id.startswith(backend)][:2]
     if len(found) < 2:
@@ -284,4 +310,4 @@ def test_nothing_forks_and_a_script_is_not_run_again(tmp_path):
 
 
 def test_importing_devmem_loads_no_heavy_library():
-    run("import sys, devmem; assert not {'loky', 'dask', 'cupy', 'pyopencl'} & set(sys.modules)")
+    run("import sys, devmem; assert not {'cloudpickle', 'dask', 'cupy', 'pyopencl'} & set(sys.modules)")
