@@ -1,0 +1,1 @@
+"""What only a real GPU can show, and the program behind `make test-gpu`."""

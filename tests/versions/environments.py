@@ -1,0 +1,117 @@
+"""What each environment installs, and which tests it runs."""
+
+import os
+import re
+import subprocess
+import sys
+import sysconfig
+import tomllib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tests.support import ROOT
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+TOOLS = ["pytest", "pytest-timeout", "attrs", "h5py", "hypothesis", "ipython"]
+# The stand-in needs NVIDIA's headers, and CuPy needs them and NVRTC to compile kernels.
+CUDA_12 = [f"nvidia-cuda-{part}-cu12==12.1.*" for part in ("runtime", "nvcc", "nvrtc")]
+CUDA_13 = [f"nvidia-cuda-{part}==13.0.*" for part in ("runtime", "crt", "nvrtc", "cccl")]
+
+CUDA_TESTS = ["--backend=cuda", "tests/standin", "tests/contract", "tests/backends/cuda"]
+
+
+def requirements(*extras):
+    optional = PROJECT["optional-dependencies"]
+    return [*PROJECT["dependencies"], *[each for extra in extras for each in optional[extra]]]
+
+
+def lowest(requirements):
+    """Each lower bound made exact, so that what is tested cannot drift from what pyproject.toml claims."""
+    return [re.sub(r">=([\d.]+)$", r"==\1", each) for each in requirements]
+
+
+@dataclass
+class Environment:
+    """A virtual environment under build/. It uses devmem from the working tree, as compiled in place."""
+
+    name: str
+    packages: list[str]
+    runs: dict[str, list[str]]  # The arguments of each pytest process, by title.
+    variables: dict[str, str] = field(default_factory=dict)  # They may use {prefix} and {site_packages}.
+    after_install: Callable[["Environment"], None] | None = None
+
+    def __post_init__(self):
+        self.prefix = ROOT / "build" / "versions" / self.name
+        self.python = self.prefix / "bin" / "python"
+        self.site_packages = Path(sysconfig.get_path("purelib", "venv", {"base": self.prefix}))
+
+    def set_up(self):
+        """Make the environment, unless it has been made for this Python and these packages."""
+        stamp, wanted = self.prefix / "made-for.txt", "\n".join([sys.version, *self.packages, *TOOLS])
+        if stamp.exists() and stamp.read_text() == wanted:
+            return
+        subprocess.run([sys.executable, "-m", "venv", "--clear", self.prefix], check=True)
+        subprocess.run([self.python, "-m", "pip", "install", "-q", *self.packages, *TOOLS], check=True)
+        if self.after_install:
+            self.after_install(self)
+        stamp.write_text(wanted)
+
+    def environ(self):
+        return os.environ | {name: value.format_map(vars(self)) for name, value in self.variables.items()}
+
+
+def ensure_pocl_works(environment):
+    command = [environment.python, ROOT / "tools" / "ensure_opencl.py"]
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True)
+
+
+def register_intels_driver(environment):
+    """The wheel's own driver files name the folder in which Intel built it."""
+    (environment.prefix / "vendors").mkdir()
+    (environment.prefix / "vendors" / "intel.icd").write_text(f"{environment.prefix}/lib/libintelocl.so\n")
+
+
+OLDEST = Environment(
+    "oldest",
+    [*lowest(requirements("pocl", "cuda12")), *CUDA_12],
+    {
+        "both back ends": [
+            *("tests/standin", "tests/core", "tests/contract", "tests/backends", "tests/diagnostics"),
+            *("tests/cli", "tests/workloads/test_batches.py", "tests/workloads/test_sources.py"),
+            *("tests/sanitizer", "tests/test_examples.py", "-k", "not dask and not pyclesperanto"),
+        ]
+    },
+    # CuPy 13 does not look in NVIDIA's wheels by itself.
+    {
+        "CUDA_PATH": "{site_packages}/nvidia/cuda_runtime",
+        "LD_LIBRARY_PATH": "{site_packages}/nvidia/cuda_nvrtc/lib",
+    },
+    ensure_pocl_works,
+)
+OLDEST_FOR_CUDA_13 = Environment(
+    "cuda13",
+    [*lowest(PROJECT["optional-dependencies"]["cuda13"]), *requirements(), *CUDA_13],
+    {"CUDA": CUDA_TESTS},
+    {"CUDA_PATH": "{site_packages}/nvidia/cu13", "LD_LIBRARY_PATH": "{site_packages}/nvidia/cu13/lib"},
+)
+INTEL = Environment(
+    "intel",
+    [*requirements("opencl"), "intel-opencl-rt", "intel-cmplr-lib-rt"],
+    {
+        "OpenCL": [
+            *("--backend=opencl", "tests/contract", "tests/backends/opencl", "tests/sanitizer"),
+            *("tests/workloads/test_batches.py", "tests/test_examples.py", "-k", "not dask"),
+        ]
+    },
+    {"OCL_ICD_VENDORS": "{prefix}/vendors", "LD_LIBRARY_PATH": "{prefix}/lib"},
+    register_intels_driver,
+)
+PYTORCH = Environment(
+    "pytorch",
+    [*requirements(), "torch==2.14.1", "cupy-cuda13x==14.2.0", "nvidia-ml-py", *CUDA_13],
+    # Apart, because devmem reports and trims PyTorch's memory in any process that has started it.
+    {"CUDA": CUDA_TESTS, "PyTorch": ["--backend=cuda", "tests/backends/pytorch"]},
+)
+
+ENVIRONMENTS = {each.name: each for each in (OLDEST, OLDEST_FOR_CUDA_13, INTEL, PYTORCH)}
