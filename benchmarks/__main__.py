@@ -4,9 +4,8 @@ import os
 import sys
 
 import devmem
-from devmem._core.gate import COMPILED
 
-from . import speed, streaming, traces
+from . import flags, speed, streaming, traces
 from .peers import PEERS
 from .timing import seconds
 
@@ -20,7 +19,7 @@ def row(*cells):
 
 
 def time_rows(peer):
-    for benchmark in speed.BENCHMARKS:
+    for benchmark in (*speed.BENCHMARKS, *flags.BENCHMARKS):
         yield from benchmark(peer)
     yield from streaming.rows()
 
@@ -33,7 +32,8 @@ def memory_row(peer, trace):
     except Exception as error:
         theirs = type(error).__name__
     peer.trim()
-    return trace.__name__, f"{ours:.2f}", theirs, f"{driver_share:.1%}"
+    flagged = traces.replay_under_pool_flag(trace(), peer.plain_array)
+    return trace.__name__, f"{ours:.2f}", f"{flagged:.2f}", theirs, f"{driver_share:.1%}"
 
 
 def main(backends):
@@ -41,9 +41,7 @@ def main(backends):
         from tests import standin
 
         standin.load_unless_gpu()
-    print(
-        f"devmem's core is {'compiled' if COMPILED else 'interpreted'}, on Python {sys.version.split()[0]}."
-    )
+    print(f"Python {sys.version.split()[0]}")
     for backend in backends:
         devmem.release_all()
         os.environ["DEVMEM_DEVICE"] = backend
@@ -53,7 +51,7 @@ def main(backends):
         for work, name, ours, theirs in time_rows(peer):
             print(row(work, name, seconds(ours), seconds(theirs), f"{ours / theirs:.2f}"), flush=True)
         peer.trim()
-        table("Trace", "devmem", peer.pool_name, "Allocations that reach the driver")
+        table("Trace", "devmem", "With --pool", peer.pool_name, "Allocations that reach the driver")
         for trace in traces.TRACES:
             print(row(*memory_row(peer, trace)), flush=True)
         del peer

@@ -22,14 +22,26 @@ class OpenCL:
         self.finish = self.queue.finish
         self.trim = self.pool.free_held
 
+    def new_queue(self):
+        return self.cl.CommandQueue(self.queue.context)
+
     def reserved(self):
         return self.pool.managed_bytes
+
+    def plain_array(self, nbytes):
+        return self.cl.array.empty(self.queue, nbytes, np.uint8)
 
     def array(self, host):
         return self.cl.array.to_device(self.queue, host, allocator=self.pool)
 
     def download(self, array, out):
         array.get(ary=out)
+
+    def upload_async(self, array, host):
+        self.cl.enqueue_copy(self.queue, array.data, host, is_blocking=False).wait()
+
+    def download_async(self, array, host):
+        self.cl.enqueue_copy(self.queue, host, array.data, is_blocking=False).wait()
 
     def touch_unpooled(self, nbytes):
         buffer = self.cl.Buffer(self.queue.context, self.cl.mem_flags.READ_WRITE, nbytes)
@@ -52,11 +64,25 @@ class Cuda:
         self.finish = cupy.cuda.Device().synchronize
         self.trim = self.pool.free_all_blocks
 
+    def new_queue(self):
+        return self.cupy.cuda.Stream()
+
+    def plain_array(self, nbytes):
+        return self.cupy.empty(nbytes, np.uint8)
+
     def dot(self, a, b):
         return (a * b).sum()
 
     def download(self, array, out):
         array.get(out=out)
+
+    def upload_async(self, array, host):
+        array.data.copy_from_host_async(host.ctypes.data, host.nbytes)
+        self.cupy.cuda.get_current_stream().synchronize()
+
+    def download_async(self, array, host):
+        array.data.copy_to_host_async(host.ctypes.data, host.nbytes)
+        self.cupy.cuda.get_current_stream().synchronize()
 
     def touch_unpooled(self, nbytes):
         pointer = self.cupy.cuda.MemoryPointer(self.cupy.cuda.Memory(nbytes), 0)

@@ -1,17 +1,24 @@
 """Each benchmark yields (work, peer, devmem's seconds, the peer's seconds)."""
 
 import contextlib
+import json
+import os
 import random
+import subprocess
+import sys
+import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
 import devmem
-from devmem._core.ledger import ledger
-from devmem._diagnostics.recording import Recording
+from devmem._reports.recording import Recording
+from tests import standin
 
-from .timing import compare, median_pair, timer
+from .timing import compare, median_pair, seconds, timer
 
 MiB = 1 << 20
 
@@ -82,21 +89,19 @@ def under_devmem_run(peer):
     """The library's own loops, with and without what `devmem run` sets up around a script."""
     host = np.linspace(1, 50, 1024, dtype=np.float32)
     x, y = peer.array(host), peer.array(host)
-    recording = Recording()
-    observer, ledger.observer = ledger.observer, None
 
     def tracked(measure):
-        with devmem.install():
-            ledger.observer = observer
-            try:
-                return measure()
-            finally:
-                ledger.observer = None
+        recording = Recording(json.dumps)
+        recording.track()
+        try:
+            # Each new call stack is saved at once, which a real run does only at its start.
+            return [measure() for _ in range(2)][1]
+        finally:
+            recording.stop()
 
     for name, loop in LOOPS.items():
-        measure = timer(partial(loop, peer, x, y), 10, finish=peer.finish)
-        yield f"{name} under devmem run", "untracked", *median_pair(partial(tracked, measure), measure, 61)
-    recording.stop()
+        measure = timer(partial(loop, peer, x, y), 20, finish=peer.finish)
+        yield f"{name} under devmem run", "untracked", *median_pair(partial(tracked, measure), measure, 41)
 
 
 def transfers(peer):
@@ -109,13 +114,35 @@ def transfers(peer):
         yield "get of 256 MiB", "the library's copy", *times
 
 
+def async_transfers(peer):
+    theirs = peer.array(np.ones(64 * MiB, np.uint8))
+    with devmem.zeros(64 * MiB, np.uint8) as buf, devmem.pinned(64 * MiB) as host:
+        array = host.array
+        array[:] = 1
+        times = compare(
+            lambda: buf.set_async(host).wait(), lambda: peer.upload_async(theirs, array), number=1
+        )
+        yield "set_async of 64 MiB, pinned", "the library's raw copy", *times
+        times = compare(
+            lambda: buf.get_async(out=host).wait(), lambda: peer.download_async(theirs, array), number=1
+        )
+        yield "get_async of 64 MiB, pinned", "the library's raw copy", *times
+
+
+def views(peer):
+    with devmem.alloc((64, 64), np.float32) as buf:
+        names = {"buf": buf, "array": peer.array(np.ones((64, 64), np.float32)), "np": np}
+        for work in ("buf[8:16]", "buf[8]", "buf.reshape((16, 256))", "buf.view(np.int16)"):
+            yield work, "slicing the library's array", *compare(work, "array[8:16]", number=2000, names=names)
+
+
 def many_live_buffers(peer):
     def with_live(count, measure):
         with devmem.Pool():
             live = [devmem.alloc(256) for _ in range(count)]
-            seconds = min(measure(), measure())
+            fastest = min(measure(), measure())
             devmem.close(live)
-        return seconds
+        return fastest
 
     for work, measure in [
         ("alloc and close", timer(lambda: devmem.alloc(4096).close(), 20_000)),
@@ -152,6 +179,80 @@ def varied_sizes(peer):
     yield "varied sizes, 256 B to 1 MiB, 64 live", peer.pool_name, *[each / len(steps) for each in times]
 
 
+def changing_queues(peer):
+    """Free blocks cannot merge here, as every second block stays in use."""
+    queues = [peer.new_queue(), peer.new_queue()]
+    names = {"devmem": devmem, "first": queues[0], "second": queues[1]}
+    work = "devmem.alloc(4096, queue=first).close(); devmem.alloc(4096, queue=second).close()"
+
+    def with_free(count):
+        with devmem.Pool():
+            blocks = [devmem.alloc(256, queue=queues[0]) for _ in range(2 * count)]
+            devmem.close(blocks[::2])
+            measure = timer(work, 10_000, names)
+            return min(measure(), measure()) / 2
+
+    times = median_pair(partial(with_free, 50_000), partial(with_free, 5_000), 5)
+    yield "alloc on another queue, with 50,000 free blocks", "with 5,000", *times
+
+
+def keeping(peer):
+    def per_buffer(count):
+        with devmem.scope(), devmem.scope() as inner:
+            buffers = [devmem.alloc(256) for _ in range(count)]
+            start = time.perf_counter()
+            for buf in buffers:
+                inner.keep(buf)
+            return (time.perf_counter() - start) / count
+
+    times = median_pair(partial(per_buffer, 20_000), partial(per_buffer, 2_000), 7)
+    yield "Scope.keep of one of 20,000 buffers", "of 2,000", *times
+
+
+IMPORTS = """
+import time
+start = time.perf_counter()
+import numpy
+middle = time.perf_counter()
+import devmem
+devmem.alloc, devmem.scope
+print(time.perf_counter() - middle, middle - start)
+"""
+
+
+def importing(peer):
+    """With bytecode cached, as it is in an installed package. The first run writes it."""
+    with tempfile.TemporaryDirectory() as cache:
+        env = {**os.environ, "PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
+        outputs = [subprocess.check_output([sys.executable, "-c", IMPORTS], env=env) for _ in range(12)]
+    rounds = sorted(
+        [tuple(map(float, each.split())) for each in outputs[1:]], key=lambda pair: pair[0] / pair[1]
+    )
+    yield "import devmem and its core, once NumPy is loaded", "import numpy", *rounds[len(rounds) // 2]
+
+
+def starting(peer):
+    library = (
+        "import cupy; cupy.empty(1)"
+        if hasattr(peer, "cupy")
+        else "import pyopencl; pyopencl.Buffer(pyopencl.create_some_context(False), 1, 1)"
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        script = Path(folder, "job.py")
+        script.write_text(library)
+        paths = [os.environ.get("PYTHONPATH"), str(Path(standin.__file__).parent / "site") * standin.loaded()]
+        env = {**os.environ, "PYTHONPYCACHEPREFIX": folder, "PYTHONDONTWRITEBYTECODE": ""}
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        runs = [
+            partial(
+                subprocess.run, [sys.executable, *command, script], env=env, check=True, capture_output=True
+            )
+            for command in (["-m", "devmem", "run"], [])
+        ]
+        ours, plain = compare(*runs, number=1, repeat=9)
+    yield "a one-line script under devmem run", f"python, {seconds(ours - plain)} less", ours, plain
+
+
 def eight_threads(peer):
     def ours(_):
         for _ in range(10_000):
@@ -174,8 +275,14 @@ BENCHMARKS = (
     array_loops,
     under_devmem_run,
     transfers,
+    async_transfers,
+    views,
     many_live_buffers,
     fresh_large_buffer,
     varied_sizes,
+    changing_queues,
+    keeping,
     eight_threads,
+    importing,
+    starting,
 )

@@ -7,9 +7,9 @@ import hashlib
 import tempfile
 import time
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
-import h5py
 import numpy as np
 
 import devmem
@@ -44,11 +44,10 @@ def _race(peer, source, sliced, work, rows=ROWS):
     return compare(ours, theirs, number=1, repeat=9, finish=peer.finish)
 
 
-def rows():
-    """Yield ``(work, peer_name, devmem_seconds, peer_seconds)`` for one pass over 64 MiB."""
-    peer = PEERS[devmem.context().backend]()
-    data = np.random.default_rng(0).integers(0, 256, SHAPE).astype(np.float32)
-    with tempfile.TemporaryDirectory() as folder, h5py.File(Path(folder, "data.h5"), "w") as file:
+def _hdf5_rows(peer, data, folder):
+    import h5py
+
+    with h5py.File(Path(folder, "data.h5"), "w") as file:
         # Without a chunk cache every pass decompresses, as a pass over a large file does.
         packed = file.create_dataset(
             "data", data=data, chunks=(256, SHAPE[1]), compression="gzip", compression_opts=1, rdcc_nbytes=1
@@ -61,6 +60,14 @@ def rows():
         ]:
             yield f"stream gzip HDF5, {name}", PEER, *_race(peer, packed, lambda: packed, work)
 
+
+def rows():
+    """Yield ``(work, peer_name, devmem_seconds, peer_seconds)`` for one pass over 64 MiB."""
+    peer = PEERS[devmem.context().backend]()
+    data = np.random.default_rng(0).integers(0, 256, SHAPE).astype(np.float32)
+    with tempfile.TemporaryDirectory() as folder:
+        if find_spec("h5py"):
+            yield from _hdf5_rows(peer, data, folder)
         np.save(path := Path(folder, "data.npy"), data)
         mapped = partial(np.load, path, mmap_mode="r")
         yield "stream a cached .npy, no work", f"{PEER} from a memory map", *_race(peer, path, mapped, int)

@@ -126,3 +126,12 @@ def replay_on_devmem(trace):
             trace, devmem.alloc, lambda: devmem.snapshot().reserved_bytes - before.reserved_bytes
         )
     return ratio, (devmem.snapshot() - before).driver_allocs / count
+
+
+def replay_under_pool_flag(trace, make_array):
+    """The same ratio for the library's plain arrays, as `devmem run --pool` serves them."""
+    import devmem
+
+    before = devmem.snapshot().reserved_bytes
+    with devmem.install(pool=True), devmem.Pool():
+        return replay(trace, make_array, lambda: devmem.snapshot().reserved_bytes - before)[0]
