@@ -12,7 +12,7 @@ else:
     import pyopencl as cl
     import pyopencl.array
 
-    queue = cl.CommandQueue(cl.create_some_context(interactive=False))
+    queue = cl.CommandQueue(context := cl.create_some_context(interactive=False))
     upload = functools.partial(pyopencl.array.to_device, queue)
 
 

@@ -21,3 +21,15 @@ def build(name, source):
 
     kernel = pyopencl.Kernel(pyopencl.Program(context.handle, OPENCL + source).build(), name)
     return lambda count, *arguments: kernel(context.queue, (count,), None, *arguments)
+
+
+def new_queue():
+    """A second queue or stream, whose work can overlap that of the default one."""
+    context = devmem.context()
+    if context.backend == "cuda":
+        import cupy
+
+        return cupy.cuda.Stream(non_blocking=True)
+    import pyopencl
+
+    return pyopencl.CommandQueue(context.handle)

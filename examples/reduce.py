@@ -1,4 +1,4 @@
-"""Nested ownership: a module makes a reducer and input buffers, and three `with` blocks free it all."""
+"""Nested ownership, as with F#'s `use`: a module, a reducer and its input are one line each."""
 
 from dataclasses import dataclass
 
@@ -21,6 +21,8 @@ KERNEL void sums(GLOBAL const float *in, GLOBAL float *out, int count) {{
 class ReduceModule(devmem.Record):
     """Holds the compiled kernel, and a pool for all that it allocates."""
 
+    pool: devmem.Owned[devmem.Pool]
+
     def __init__(self):
         self.launch = build("sums", SOURCE)
         self.pool = devmem.Pool()
@@ -28,12 +30,6 @@ class ReduceModule(devmem.Record):
     def reducer(self, max_items):
         scratch = [self.pool.alloc(-(-max_items // FAN_IN), np.float32) for _ in range(2)]
         return Reducer(self, max_items, scratch)
-
-    def input(self, count):
-        return self.pool.alloc(count, np.float32)
-
-    def close(self):
-        self.pool.close()
 
 
 @dataclass
@@ -50,15 +46,19 @@ class Reducer(devmem.Record):
             groups = -(-count // FAN_IN)
             self.module.launch(groups, values.data, into.data, np.int32(count))
             count, values, into, spare = groups, into, spare, into
-        return values.get(stop=1)[0]
+        return values[0].get()
+
+
+@devmem.scoped
+def device_sum(host):
+    module = devmem.use(ReduceModule())
+    reducer = devmem.use(module.reducer(max_items=1 << 20))
+    values = module.pool.to_device(host)
+    return reducer.sum(values)
 
 
 host = np.random.default_rng(0).random(1_000_000, np.float32)
-with ReduceModule() as module:  # noqa: SIM117
-    with module.reducer(max_items=1 << 20) as reducer:
-        with module.input(host.size) as values:
-            values.set(host)
-            total = reducer.sum(values)
+total = device_sum(host)
 
 assert np.isclose(total, host.sum(dtype=np.float64), rtol=1e-5)
 print(f"sum = {total}, with {devmem.snapshot().reserved_bytes} bytes left on the device")

@@ -12,9 +12,13 @@ EXPECTED = {
         "Afterwards: 0 B live",
     ],
     "reduce": ["with 0 bytes left"],
+    "wave": ["5 checkpoints", "0 bytes still live"],
+    "image_pipeline": ["12 images, 5 plans built, 5 closed", "0 bytes still live"],
     "records": ["devmem: the 16.0 KiB buffer 'third layer' allocated at records.py:", "1 leaked"],
-    "many_sources": ["225 sources, 1 context, 1 driver allocation"],
+    "many_sources": ["225 sources, 1 context"],
 }
+EXACT_FIGURES = {"many_sources": ", 1 driver allocation"}
+NEEDS_KERNELS = {"off_by_one": "4 bytes were written past the end of the float32 (1000,) buffer"}
 OPENCL_ONLY = {"conjugate_gradient"}
 NAMES = sorted({path.stem for path in (ROOT / "examples").glob("*.py")} - {"portable"})
 # The stand-in counts kernels and does not run them, so there -O turns the checks against NumPy off.
@@ -27,7 +31,7 @@ print(standin.counters())
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_the_example_runs(backend, name):
+def test_the_example_runs(backend, name, request):
     if backend == "cuda" and name in OPENCL_ONLY:
         pytest.skip("it is a port of a PyOpenCL program")
     counts_only = backend == "cuda" and standin.loaded() and name in EXPECTED
@@ -35,3 +39,5 @@ def test_the_example_runs(backend, name):
     output = result.stdout + result.stderr
     assert result.returncode == 0 and result.stdout, output
     assert all(words in output for words in EXPECTED.get(name, ())) and "launches=0" not in output, output
+    assert request.config.getoption("--guard-bytes") or EXACT_FIGURES.get(name, "") in output, output
+    assert (backend == "cuda" and standin.loaded()) or NEEDS_KERNELS.get(name, "") in output, output
