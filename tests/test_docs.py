@@ -1,5 +1,6 @@
 """The Python in the README and the docs runs as it stands: a page's blocks in order, as one script."""
 
+import itertools
 import re
 
 import pytest
@@ -7,21 +8,41 @@ import pytest
 import devmem
 from tests.support import ROOT, python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 CODE = {page.name: re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M) for page in PAGES}
 
 
-@pytest.mark.parametrize("name", [name for name, blocks in CODE.items() if blocks])
+@pytest.mark.parametrize("name", [name for name, blocks in CODE.items() if blocks and name != "tutorial.md"])
 def test_the_code_runs(backend, name, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(CODE[name]))
     result = python("-W", "error::ResourceWarning", "page.py", cwd=tmp_path)
     assert result.returncode == 0 and "ResourceWarning" not in result.stderr, result.stderr
 
 
+@pytest.mark.only("opencl")
+def test_the_tutorial_goes_as_written(backend, tmp_path):
+    blocks = re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / "docs/tutorial.md").read_text(), re.S | re.M)
+    checked = 0
+    for (kind, text), (_, following) in itertools.pairwise(blocks):
+        if kind == "python":
+            (tmp_path / text.split()[1]).write_text(text)  # Its first line is a comment with the file's name.
+        elif kind == "sh":
+            result = python("-B", "-m", *text.split(), cwd=tmp_path)
+            assert following.strip() in result.stdout + result.stderr
+            checked += 1
+    assert checked == 4
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    links = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), (file, anchor)
 
 
 def test_the_reference_names_everything_public():
