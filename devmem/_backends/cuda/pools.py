@@ -66,7 +66,9 @@ def clear_plans(index: int) -> None:
     with on_device(index):
         if not graphs.in_progress(index):
             with BesideCaptures():
-                cupy.fft.config.get_plan_cache().clear()
+                plans = cupy.fft.config.get_plan_cache()
+                if plans.get_curr_size():  # CuPy runs a full garbage collection in `clear`.
+                    plans.clear()
 
 
 def empty(pool: cupy.cuda.MemoryPool, index: int) -> None:

@@ -214,6 +214,17 @@ def test_trim_and_release_all_empty_the_plan_cache_without_cufft():
         assert cache.get_curr_size() == 0 and cupy.get_default_memory_pool().total_bytes() == 0
 
 
+def test_trim_does_not_run_the_collector_when_there_is_no_plan():
+    def full_collections():
+        return gc.get_stats()[-1]["collections"]
+
+    devmem.alloc(100).close()
+    gc.collect()  # So that none falls due by itself.
+    before = full_collections()
+    devmem.trim()
+    assert full_collections() == before
+
+
 def test_a_rocm_build_is_refused(monkeypatch):
     monkeypatch.setattr(cupy.cuda.runtime, "is_hip", True)
     with pytest.raises(devmem.NoDeviceError, match=r"^cuda: this CuPy is built for ROCm.*OpenCL"):
