@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find devmem -name '*.pyx' -o -name '*.px[di]' -o -name '*.h')
 
+# The tests start hundreds of interpreters. Without cached bytecode, each would compile devmem again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-install test-versions test-libraries test-gpu soak soak-asan wheel lint bench clean
 
 demo: $(VENV)/.built
 	$(BIN)/python examples/quickstart.py
 
 test: $(VENV)/.built $(VENV)/.tools
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadgroup $(ARGS)
 
 test-install: $(VENV)/.tools
 	$(BIN)/python -m pytest tests/install/check_installs.py

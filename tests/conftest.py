@@ -57,6 +57,12 @@ def pytest_report_header():
     return f"devmem: CUDA on {'the stand-in' if standin.loaded() else 'a real GPU'}"
 
 
+def pytest_collection_finish():
+    # Hides the test modules and all that they import from the collector, or each collection would walk them.
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_runtest_setup(item):
     if item.config.getoption("--guard-bytes") and item.get_closest_marker("exact_figures"):
         pytest.skip("guard bytes and the quarantine change its figures")
@@ -78,8 +84,7 @@ def backend(request, monkeypatch):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ResourceWarning)
         devmem.release_all()
-        if devmem.snapshot().reserved_bytes:
-            gc.collect()
+        gc.collect()  # Or this test's garbage could be freed in the middle of the next one's figures.
 
 
 @pytest.fixture

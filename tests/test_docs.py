@@ -12,6 +12,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
 CODE = {page.name: re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M) for page in PAGES}
 
 
+@pytest.mark.xdist_group("shm")
 @pytest.mark.parametrize("name", [name for name, blocks in CODE.items() if blocks and name != "tutorial.md"])
 def test_the_code_runs(backend, name, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(CODE[name]))

@@ -30,6 +30,7 @@ print(standin.counters())
 """
 
 
+@pytest.mark.xdist_group("shm")
 @pytest.mark.parametrize("name", NAMES)
 def test_the_example_runs(backend, name, request):
     if backend == "cuda" and name in OPENCL_ONLY:

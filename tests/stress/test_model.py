@@ -334,11 +334,7 @@ def test_random_programs_keep_the_four_promises(rig, soak):
         database=None,
         suppress_health_check=list(HealthCheck),
     )
-    gc.freeze()  # Or each of the many collections would walk all of pytest.
-    try:
-        with warnings.catch_warnings(action="ignore", category=ResourceWarning):
-            # In rounds, as each collection also walks every example that Hypothesis has kept.
-            for _ in range(25 if soak else 1):
-                run_state_machine_as_test(lambda: Machine(rig), settings=options)
-    finally:
-        gc.unfreeze()
+    with warnings.catch_warnings(action="ignore", category=ResourceWarning):
+        # In rounds, as each collection walks every example that Hypothesis has kept.
+        for _ in range(25 if soak else 1):
+            run_state_machine_as_test(lambda: Machine(rig), settings=options)

@@ -13,7 +13,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 import devmem
 from tests.support import GiB, MiB, here, python, run
 
-pytestmark = pytest.mark.timeout(120)
+# Some of these measure all of /dev/shm. Every test that shares much data must be in their group.
+pytestmark = [pytest.mark.timeout(120), pytest.mark.xdist_group("shm")]
 
 DATA = np.arange(600 * 500, dtype=np.float64).reshape(600, 500)
 VIEWS = [

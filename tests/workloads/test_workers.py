@@ -82,6 +82,7 @@ def test_growth_in_cupys_own_pool_counts(backend):
         assert lifetimes(pool.map(task, range(4))) == [3, 1]
 
 
+@pytest.mark.xdist_group("shm")
 def test_caches_garbage_results_and_shares_are_not_growth(backend):
     def task(shared, size):
         vars(sys)["kept"] = shared
