@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 import sys
 import time
+from collections import deque
 from typing import TYPE_CHECKING, NamedTuple
 
 from .._backends.meters import malloc_free_bytes
@@ -23,6 +24,7 @@ _NOISE = 256 << 10
 _WORTH_NAMING = 32 << 20
 _RECENT, _MAX_RISES, _MAX_STACKS = 8, 512, 1024
 _REPEATS = 6
+_FLOOR_STEP, _MAX_FLOORS = 1 << 20, 32
 _BYTES_PER_OBJECT = 96
 # A driver compiles a kernel at its first launch too, in threads of its own and some time after the build.
 _PER_BUILD, _BUILD_SECONDS = 6 << 20, 2.0
@@ -63,6 +65,29 @@ class Loss:
         self.repeats = self.samples = 0
         self.crest = 0  # The most that it had before a deep fall.
         self.first_level = self.last_level = level  # Of the whole process, less what malloc merely keeps.
+        # Sizes, each with the time since which the loss has never been smaller. The largest is last.
+        self._floors: deque[tuple[int, float]] = deque(maxlen=_MAX_FLOORS)
+
+    def add(self, nbytes: int, now: float) -> None:
+        since = now
+        while self._floors and self._floors[-1][0] > self.nbytes:  # It has fallen below these.
+            since = self._floors.pop()[1]
+        self._note_floor(since)
+        self.nbytes += nbytes
+        self._note_floor(now)
+
+    def _note_floor(self, since: float) -> None:
+        if not self._floors or self.nbytes >= self._floors[-1][0] + _FLOOR_STEP:
+            self._floors.append((self.nbytes, since))
+
+    def _has_levelled_off(self, lost: int) -> bool:
+        """Whether it gained next to nothing in the second half of its time, whatever came and went.
+
+        A first call may take much memory for good, as when a driver starts its compiler.
+        """
+        nearly_all = lost - min(lost / 4, _WORTH_NAMING / 2)
+        half_way = (self.first + self.seen) / 2
+        return any(size >= nearly_all and since < half_way for size, since in list(self._floors))
 
     def keeps_growing(self, now: float) -> bool:
         # A rise inside CuPy or PyOpenCL may be freed buffers that queued work still holds. Those go when the
@@ -70,6 +95,8 @@ class Loss:
         lost = self.nbytes if self.in_plumbing > self.risen / 2 else self.at_last_rise
         overall = self.last_level - self.first_level
         if min(lost, overall) < _WORTH_NAMING or overall < lost / 4 or lost < 1.5 * self.crest:
+            return False
+        if self._has_levelled_off(lost):
             return False
         is_repeated = self.repeats >= _REPEATS or (
             self.samples >= _REPEATS and any(map(is_in_loop, self.calls))
@@ -153,7 +180,7 @@ class Rises:
         loss = self._losses.get(key) or self._losses.setdefault(key, Loss(running, now, level - nbytes))
         if loss.nbytes < loss.at_last_rise / 2:
             loss.crest = max(loss.crest, loss.at_last_rise)
-        loss.nbytes += nbytes
+        loss.add(nbytes, now)
         loss.risen += nbytes
         loss.in_plumbing += nbytes * running.is_in_plumbing
         loss.samples += 1

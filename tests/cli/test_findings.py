@@ -174,16 +174,17 @@ def test_compiling_kernels_is_not_growth(backend, examine, tmp_path):
 def test_pyclesperanto_is_named_only_if_its_results_are_kept(backend, examine, tmp_path, keeps):
     # It has an OpenCL loader of its own, which needs the driver's full path.
     libraries = Path(pyopencl.__file__).parent / ".libs"
-    env = {}
+    # With no cached kernel, the first step takes about 80 MiB for the driver's compiler.
+    env = {"HOME": str(tmp_path), "POCL_CACHE_DIR": str(tmp_path / "cache")}
     for name in (
         [each for each in os.listdir(libraries) if each.endswith(".icd")] if libraries.exists() else []
     ):
         (tmp_path / name).write_text(str(libraries / (libraries / name).read_text().strip()))
-        env = {"OCL_ICD_VENDORS": str(tmp_path)}
+        env["OCL_ICD_VENDORS"] = str(tmp_path)
     code = f"""
         import numpy as np, pyclesperanto as cle
         image, results = cle.push(np.ones((1024, 1024), np.float32)), []
-        for step in range(100):
+        for step in range({100 if keeps else 1000}):
             result = cle.add_image_and_scalar(image, scalar=step)
             assert cle.pull(result)[0, 0] == step + 1
             results += [result] * {keeps}
