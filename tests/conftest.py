@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import signal
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
@@ -37,6 +38,11 @@ def pytest_configure(config):
     if config.getoption("--guard-bytes"):
         os.environ["DEVMEM_SANITIZE"] = "1"
         devmem.sanitize()
+    # Under nohup or `&` these are ignored, and the programs that tests start would inherit that.
+    # They do not inherit a handler.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
     os.environ["POCL_DEVICES"] = "pthread pthread"
     # Large frees go straight back to the system, so that RSS measures PoCL's memory.
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "131072"
