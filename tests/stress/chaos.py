@@ -6,6 +6,7 @@ import gc
 import io
 import json
 import logging
+import os
 import random
 import signal
 import sys
@@ -223,7 +224,9 @@ def recorded(rig, scale):
 
 
 def main(name, backend, scale):
-    faulthandler.dump_traceback_later(100 * scale, exit=True)
+    # The sanitizer waits for the driver at each close, which can take a millisecond.
+    seconds = 400 if os.environ.get("DEVMEM_SANITIZE") else 100
+    faulthandler.dump_traceback_later(seconds * scale, exit=True)
     logging.disable()
     warnings.simplefilter("ignore")
     unraisable = []
