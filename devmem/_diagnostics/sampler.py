@@ -97,8 +97,9 @@ class Sampler:
         main = threads.pop(threading.main_thread().ident or 0, [])
         running = Running.of([*threads.values(), main])
         for device in tensors.keys() | self.tensor_rises.keys():
-            rises = self.tensor_rises.setdefault(device, Rises(counts_host_memory=False))
-            rises.add(tensors.get(device, 0), now, running, was_held_up=was_held_up)
+            if device not in self.tensor_rises:
+                self.tensor_rises[device] = Rises(counts_host_memory=False)
+            self.tensor_rises[device].add(tensors.get(device, 0), now, running, was_held_up=was_held_up)
         # A CPU driver runs the linker for each kernel that it compiles.
         children, self._children = self._children, _children_page_faults()
         untracked = {}

@@ -87,7 +87,7 @@ class TrackedPart:
         caches = findings.library_caches(pools, tracking, self._peak, is_final=is_final)
         if held:
             gc.collect()  # Whatever this frees was waiting for the collector.
-        climbs = judge(stacks)
+        climbs, contexts_made = judge(stacks), self._contexts_made()
         state["findings"] += [
             *out_of_memory(tracking.failures, error),
             *findings.corruption(tracking),
@@ -95,13 +95,13 @@ class TrackedPart:
             *findings.left_open([each for each in held if each.state is State.OPEN], holders),
             *findings.finalized(tracking),
             *findings.cycles(stacks, holders),
-            *findings.context_loops(self._contexts_made()),
+            *findings.context_loops(contexts_made),
             *caches,
             *findings.pinned(),
         ]
         state["snapshot"], state["peak_bytes"] = now.to_dict(), self._peak
         state["allocations"] = ledger.serial - tracking.first_serial
-        state["contexts_made"] = sum(self._contexts_made().values())
+        state["contexts_made"] = sum(contexts_made.values())
         state["failures"] = [round(moment - sampler.began, 4) for moment in tracking.failure_times]
         state["lines"] = self._rows(now, stacks, climbs, holders)
         state["notes"] += findings.churn_notes(self._peak)
