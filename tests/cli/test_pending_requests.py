@@ -4,6 +4,7 @@ import pytest
 
 import devmem
 from tests import standin
+from tests.cli.test_findings import kinds
 from tests.support import MiB
 
 pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.only("cuda")]
@@ -54,7 +55,7 @@ def test_a_refused_request_is_no_hoarding_cache(examine, share):
         f"{SLOW_REFUSAL}\ntotal = cupy.cuda.runtime.memGetInfo()[1]\n"
         f"kept = cupy.empty(total // 50, 'u1')\nrefuse(int(total * {share}))"
     )
-    assert [each["kind"] for each in run["findings"]] == ["out_of_memory"]
+    assert kinds(run) == ["out_of_memory"]
 
 
 def test_one_threads_request_is_not_added_to_what_another_fetched(examine):
@@ -69,7 +70,7 @@ def test_one_threads_request_is_not_added_to_what_another_fetched(examine):
         cupy.cuda.set_allocator(cupy.cuda.MemoryPool(ask_driver).malloc)
         cupy.empty(375 << 30, "u1")
     """)
-    assert [each["kind"] for each in run["findings"]] == ["out_of_memory"]
+    assert kinds(run) == ["out_of_memory"]
 
 
 @pytest.mark.skipif(not standin.loaded(), reason="reads the stand-in's counters")
@@ -94,4 +95,4 @@ cupy.cuda.set_allocator(cupy.cuda.MemoryPool(ask_driver).malloc)
 levels = []
 for level in range(9): levels.append(cupy.empty(1 << 20 << level, "u1")), time.sleep(0.05)
 """)
-    assert run["allocations"] == 9 and "untracked_growth" not in [each["kind"] for each in run["findings"]]
+    assert run["allocations"] == 9 and "untracked_growth" not in kinds(run)

@@ -41,9 +41,8 @@ def test_a_views_handle_may_be_left_on_a_kernel():
 
 
 @pytest.fixture
-def queue():
-    context = cl.Context(devmem.context().handle.devices)
-    yield cl.CommandQueue(context)  # On Intel's runtime a queue does not keep its context usable.
+def queue(rig):
+    return rig.foreign_queue()
 
 
 HOST = np.arange(1000, dtype=np.float32)

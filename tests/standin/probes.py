@@ -1,8 +1,5 @@
 """Small ways to set up and look at device memory, shared by the tests of the stand-in."""
 
-import os
-import subprocess
-import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,6 +9,7 @@ import numpy as np
 from cupy.cuda import Stream
 
 from tests import standin
+from tests.support import python
 
 SIZE = 64
 
@@ -49,9 +47,6 @@ def in_a_new_thread(function):
 
 def run_python(code):
     """Run `code` in a process that has the stand-in through the `site` folder, and leaves no core file."""
-    environment = {**os.environ, "PYTHONPATH": str(Path(standin.__file__).with_name("site"))}
+    site = {"PYTHONPATH": str(Path(standin.__file__).with_name("site"))}
     preamble = "import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
-    command = [sys.executable, "-c", preamble + textwrap.dedent(code)]
-    return subprocess.run(
-        command, env=environment, cwd="/", capture_output=True, text=True, timeout=60, check=False
-    )
+    return python("-c", preamble + textwrap.dedent(code), env=site, cwd="/", timeout=60)

@@ -147,16 +147,21 @@ def test_a_death_in_the_middle_of_a_result_does_not_hang():
     )
 
 
-def test_a_death_is_noticed_while_the_workers_child_holds_its_pipes(tmp_path):
-    def task():
-        os.system(f"(while [ ! -e '{tmp_path}/done' ]; do sleep 0.1; done) >/dev/null 2>&1 &")
-        os._exit(5)
-
+def assert_its_death_is_noticed(task, tmp_path):
+    """`task` exits with code 5, and leaves a child that lives until the file "done" exists."""
     with devmem.Workers() as pool:
         try:
             assert "code 5" in str(pool.submit(task).exception(timeout=8))
         finally:
             (tmp_path / "done").touch()
+
+
+def test_a_death_is_noticed_while_the_workers_child_holds_its_pipes(tmp_path):
+    def task():
+        os.system(f"(while [ ! -e '{tmp_path}/done' ]; do sleep 0.1; done) >/dev/null 2>&1 &")
+        os._exit(5)
+
+    assert_its_death_is_noticed(task, tmp_path)
 
 
 def test_a_death_is_noticed_while_a_fork_of_the_worker_lives(tmp_path):
@@ -166,11 +171,7 @@ def test_a_death_is_noticed_while_a_fork_of_the_worker_lives(tmp_path):
                 time.sleep(0.05)
         os._exit(5)
 
-    with devmem.Workers() as pool:
-        try:
-            assert "code 5" in str(pool.submit(task).exception(timeout=8))
-        finally:
-            (tmp_path / "done").touch()
+    assert_its_death_is_noticed(task, tmp_path)
 
 
 def test_a_death_while_idle_fails_nothing():

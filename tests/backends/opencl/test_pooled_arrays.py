@@ -16,9 +16,8 @@ ONES = np.ones(KiB, np.uint8)
 
 
 @pytest.fixture
-def queue():
-    context = cl.Context(devmem.context().handle.devices)
-    yield cl.CommandQueue(context)  # On Intel's runtime a queue does not keep its context usable.
+def queue(rig):
+    return rig.foreign_queue()
 
 
 def test_with_one_queue_a_loop_reuses_its_blocks_at_once(queue):
