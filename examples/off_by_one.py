@@ -1,4 +1,4 @@
-"""A kernel with no bounds test writes past its buffer. The sanitizer says where, and the fix passes."""
+"""A kernel whose bounds test is off by one writes past its buffer. The sanitizer says where."""
 
 import numpy as np
 from portable import build

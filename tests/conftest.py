@@ -38,8 +38,8 @@ def pytest_configure(config):
     if config.getoption("--guard-bytes"):
         os.environ["DEVMEM_SANITIZE"] = "1"
         devmem.sanitize()
-    # Under nohup or `&` these are ignored, and the programs that tests start would inherit that.
-    # They do not inherit a handler.
+    # Under nohup or `&` these signals are ignored, and the programs that tests start would ignore them too.
+    # A handler that does nothing has the same effect here, but child processes do not inherit it.
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)

@@ -81,9 +81,10 @@ class Loss:
             self._floors.append((self.nbytes, since))
 
     def _has_levelled_off(self, lost: int) -> bool:
-        """Whether it gained next to nothing in the second half of its time, whatever came and went.
+        """Whether nearly all of the loss was there half way through the time that this stack ran.
 
-        A first call may take much memory for good, as when a driver starts its compiler.
+        A first call may take much memory for good, as when a driver starts its compiler. The temporaries of
+        later calls then look like further rises, though the loss no longer grows.
         """
         nearly_all = lost - min(lost / 4, _WORTH_NAMING / 2)
         half_way = (self.first + self.seen) / 2

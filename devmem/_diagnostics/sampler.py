@@ -19,8 +19,9 @@ if TYPE_CHECKING:
 
     from .._core.backend import Meter
 
-# Seconds between samples: with no meter, as a rule, and just after a rise.
-_IDLE_PAUSE, _PAUSE, _SHORT_PAUSE = 0.05, 0.01, 0.001
+_PAUSE = 0.01  # The usual seconds between samples.
+_IDLE_PAUSE = 0.05  # While there is no meter to read.
+_SHORT_PAUSE = 0.001  # Just after a rise.
 _ALERT_SECONDS = 0.3
 _SHARE = 20  # It waits at least this many times as long as a sample takes.
 
