@@ -16,7 +16,11 @@ cdef class BufferBase:
     cdef PyObject *_base  # An open view's reference to its base. A raw pointer costs other buffers nothing.
     cdef object __weakref__
 
+    @cython.final
     cdef int check_open(self) except -1
+    @cython.final
+    cdef close_from_caller(self)
+    @cython.final
     cdef void _drop_base(self) noexcept
     cdef tuple _shape_tuple(self)
     cdef BufferBase _view(self, tuple shape, dtype, size_t offset, size_t nbytes)

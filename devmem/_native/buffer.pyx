@@ -24,6 +24,10 @@ cdef extern from "light_method.h":
     object light_method(const char *name, object (*function)(object), Py_ssize_t argument_count)
 
 
+cdef extern from "light_instance.h":
+    int use_light_instances(PyTypeObject *kind) except -1
+
+
 cdef extern from "Python.h":
     long long PyLong_AsLongLongAndOverflow(object number, int *overflow) except? -1
     PyObject *PyDict_GetItemWithError(dict items, object key) except? NULL
@@ -43,19 +47,31 @@ cdef object OutOfMemoryError = _OutOfMemoryError
 cdef str USE_ARRAY = "A buffer takes one row, or a slice of rows with step 1. For other indexing, use .array."
 
 
+def light_instances(type kind not None):
+    """A class decorator for one subclass of `BufferBase`, whose instances become cheaper to make and drop."""
+    use_light_instances(<PyTypeObject *>kind)
+    return kind
+
+
 cpdef BufferBase new_buffer(type kind, TrackedPool pool, shape, dtype, queue, label):
     """An open buffer of the class `kind`, owned by the current scope if there is one."""
     cdef _NumberType number = _number_type(dtype)
     cdef long long count = _element_count(shape)
-    cdef size_t nbytes
-    if number is not None and count >= 0:
-        dtype, nbytes = number.dtype, count * number.itemsize
-    else:
-        shape, dtype, nbytes = pool.layout(shape, dtype)
-    if label is not None and type(label) is not str:
-        if not isinstance(label, str):
-            raise TypeError(f"label must be a string, not {type(label).__name__}.")
-        label = str.__str__(label)
+    if number is not None and count >= 0 and (label is None or type(label) is str):
+        return _open_buffer(kind, pool, shape, number.dtype, count * number.itemsize, queue, label)
+    return _open_unusual(kind, pool, shape, dtype, queue, label)
+
+
+cdef BufferBase _open_unusual(type kind, TrackedPool pool, shape, dtype, queue, label):
+    shape, dtype, nbytes = pool.layout(shape, dtype)
+    if label is not None and not isinstance(label, str):
+        raise TypeError(f"label must be a string, not {type(label).__name__}.")
+    label = None if label is None else str.__str__(label)
+    return _open_buffer(kind, pool, shape, dtype, nbytes, queue, label)
+
+
+@cython.nonecheck(False)
+cdef inline BufferBase _open_buffer(type kind, TrackedPool pool, shape, dtype, size_t nbytes, queue, label):
     cdef Capture capture = current_capture()
     cdef BufferBase buffer = <BufferBase>instance_of(kind, ())
     buffer._shape, buffer._dtype, buffer._nbytes = shape, dtype, nbytes
@@ -74,12 +90,12 @@ cdef object _enter(buffer):
 
 
 cdef object _exit(buffer):
-    if (<BufferBase?>buffer)._is_view:
-        (<BufferBase>buffer)._drop_base()
-    else:
-        (<BufferBase>buffer)._allocation.close((<BufferBase>buffer)._allocation.pool.process.sites.caller())
-    if (<BufferBase>buffer)._allocation.guards is not None:
-        _raise_damage((<BufferBase>buffer)._allocation)
+    return (<BufferBase?>buffer).close_from_caller()
+
+
+cdef _closed_view_error(Allocation allocation):
+    site = allocation.site
+    return ReleasedError(f"this view of the buffer allocated at {site} was closed. Make a new view.")
 
 
 cdef int _raise_damage(Allocation allocation) except -1:
@@ -107,6 +123,7 @@ cdef class BufferBase:
                     self._allocation.owner_died()
             self._allocation.offer_for_reuse()
 
+    @cython.final
     cdef void _drop_base(self) noexcept:
         cdef PyObject *base = self._base
         self._base = NULL
@@ -138,7 +155,16 @@ cdef class BufferBase:
         Handles, NumPy arrays and CuPy arrays taken earlier keep the memory, as *retained*, until the last
         one goes. OpenCL arrays raise `ReleasedError` from now on. Closing a view closes only that view.
         """
-        _exit(self)
+        self.close_from_caller()
+
+    @cython.final
+    cdef close_from_caller(self):
+        if self._is_view:
+            self._drop_base()
+        else:
+            self._allocation.close(self._allocation.pool.process.sites.caller())
+        if self._allocation.guards is not None:
+            _raise_damage(self._allocation)
 
     def detach(self):
         """Take the buffer out of its scope and return it. You now own it.
@@ -155,11 +181,10 @@ cdef class BufferBase:
     def _check_open(self):
         self.check_open()
 
+    @cython.final
     cdef int check_open(self) except -1:
         if self._is_view and self._base == NULL:
-            raise ReleasedError(
-                f"this view of the buffer allocated at {self._allocation.site} was closed. Make a new view."
-            )
+            raise _closed_view_error(self._allocation)
         return self._allocation.check_open()
 
     @property

@@ -12,6 +12,7 @@ captures = ContextVar("devmem_scope", default=None)
 cdef object _captures = captures
 cdef dict _modules = sys.modules
 cdef object _running_loop = None
+cdef bint _is_any_made = False
 
 
 cdef object _current_task():
@@ -34,7 +35,8 @@ cdef class Capture(AllocationList):
     """
 
     def __init__(self):
-        self.open = True
+        global _is_any_made
+        _is_any_made = self.open = True
         self.resources = {}
         self.parent = current_capture()
         self._thread = PyThread_get_thread_ident()
@@ -52,8 +54,10 @@ cdef class Capture(AllocationList):
 
 
 cpdef Capture current_capture():
+    if not _is_any_made:  # Python does not cache the search for a context variable that was never set.
+        return None
     cdef Capture capture = get_value(_captures)
-    if capture is not None:
+    if capture is not None and not capture.open:
         capture = capture.nearest_open()
     if capture is None or capture._thread != <unsigned long>PyThread_get_thread_ident():
         return None
