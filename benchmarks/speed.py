@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import random
 import subprocess
 import sys
 import tempfile
@@ -19,6 +18,7 @@ from devmem._reports.recording import Recording
 from tests import standin
 
 from .timing import compare, median_pair, seconds, timer
+from .traces import fill_slots, varied_slots
 
 MiB = 1 << 20
 
@@ -166,16 +166,11 @@ def fresh_large_buffer(peer):
 
 
 def varied_sizes(peer):
-    rng = random.Random(0)
-    steps = [(rng.randrange(64), int(2 ** rng.uniform(8, 20))) for _ in range(5000)]
-
-    def loop(allocate):
-        slots = [None] * 64
-        for slot, nbytes in steps:
-            slots[slot] = allocate(nbytes)
-
+    steps = varied_slots()
     with devmem.scope():
-        times = compare(lambda: loop(devmem.alloc), lambda: loop(peer.allocate), number=1)
+        times = compare(
+            *[partial(fill_slots, steps, each) for each in (devmem.alloc, peer.allocate)], number=1
+        )
     yield "varied sizes, 256 B to 1 MiB, 64 live", peer.pool_name, *[each / len(steps) for each in times]
 
 

@@ -103,6 +103,18 @@ TRACES = (
 )
 
 
+def varied_slots():
+    """Steps of (slot, nbytes) for `fill_slots`, which is cheap enough to be timed."""
+    rng = random.Random(0)
+    return [(rng.randrange(64), int(2 ** rng.uniform(8, 20))) for _ in range(5000)]
+
+
+def fill_slots(steps, allocate):
+    slots = [None] * 64
+    for slot, nbytes in steps:
+        slots[slot] = allocate(nbytes)
+
+
 def replay(trace, allocate, reserved):
     """Run a trace. Return peak reserved over peak in use, and the number of allocations."""
     blocks, in_use, peak, peak_reserved, count = {}, 0, 0, 0, 0

@@ -14,9 +14,10 @@ segment from going back to the driver. When nothing fits, `CachingPool.refill` t
    eight while the pool has not yet outgrown any segment. It never pins more than an eighth of the limit.
 4. **A new segment.** It has room for more requests of the same size, if that adds little to the pool.
    On CUDA it takes whole pages of the driver's, unless there is a limit.
-   If that would take the pool above 1.15 times its peak use, idle segments go back first, smallest first.
-   A segment that went back once and was needed again is *recurring*. It is split or kept, and not given back
-   a second time, so that a loop does not fetch it on every turn.
+   If that would take the pool above its *ceiling*, 1.15 times its peak use, idle segments go back first,
+   smallest first. A segment that went back once and was needed again is *recurring*. It is split or kept, and
+   not given back a second time, so that a loop does not fetch it on every turn. Where that split is plainly
+   the answer, the native pool makes it without calling `refill`: see `BlockPool.take_recurring`.
 
 If the limit or the driver refuses the new segment, any free block will do, wherever it lies. Failing that,
 the pool waits for the device, then empties every cache on it, then runs the cycle collector. It tries again
@@ -78,6 +79,7 @@ class CachingPool(QueuedPool):
         super().__init__(source, account)
         self.quarantine: _Quarantine | None = None
         self.small_size, self.idle_ratio, self.busy_ratio = _SMALL, _IDLE_SPLIT_RATIO, _BUSY_SPLIT_RATIO
+        self.slack, self.headroom = _SLACK, 2 * _MIN_SEGMENT
         self.caching = self._pooling = switch("DEVMEM_POOL", True) and pooling
         self._returned: deque[int] = deque(maxlen=64)  # The sizes of the last segments that went back.
         self._smallest_large_unit = sizes.MAX_BYTES
@@ -145,7 +147,7 @@ class CachingPool(QueuedPool):
             return self.take_behind(allocation, source, mark.stamp)
         # The fence may be only just made. A short wait for it is better than giving segments back.
         delay = mark.made_at + _FENCE_DELAY - time.monotonic()
-        if grown > self._ceiling(size) and delay > 0 and all_done(mark.fences, delay):
+        if grown > self.ceiling(size) and delay > 0 and all_done(mark.fences, delay):
             self.advance(source, mark.stamp)
             return self.take(allocation)
         return False
@@ -181,7 +183,7 @@ class CachingPool(QueuedPool):
         if may_split and self.take_splitting(allocation, min(size * _EARLY_SPLIT_RATIO, max_unit), False):
             return True
         has_room = size <= self._room()
-        excess = max(self.reserved + self._segment_size(size) - self._ceiling(size), size - self._room())
+        excess = max(self.reserved + self._segment_size(size) - self.ceiling(size), size - self._room())
         if pressed:
             spare = self.idle_segments()
         else:
@@ -230,9 +232,6 @@ class CachingPool(QueuedPool):
         in_pages = self.source.in_pages
         roomier = range(nbytes, min(self.peak // _PAGED_SHARE, 8 * size) + 1, size)
         return in_pages(next((each for each in roomier if in_pages(each) <= _SLACK * each), nbytes))
-
-    def _ceiling(self, size: int) -> int:
-        return int(_SLACK * max(self.peak, self.in_use + size)) + 2 * _MIN_SEGMENT
 
     def _backlog(self, size: int) -> int:
         return max(_BACKLOG * max(self.peak, self.in_use + size), _MIN_BACKLOG)

@@ -42,11 +42,27 @@ cdef class TrackedPool(BlockPool):
     cdef dict known_lists
     cdef readonly dict quarantined
 
-    cdef bint is_current(self) except -1
+    cdef inline bint is_current(self) except -1:
+        """Whether it is open, and on the library's current device where there is such a thing."""
+        if self.closed or self.process.forked:
+            return False
+        return self.current_device is None or self.is_on_current_device()
+
+    cdef inline bint knows(self, queue) except -1:
+        if self.last_list is not None and self.last_list.queue_id == <size_t><void *>queue:
+            return True
+        return self.known_list(queue) is not None
+
+    cdef bint is_on_current_device(self) except -1
+    @cython.final
     cdef FreeList known_list(self, queue)
     cdef Allocation request(self, size_t nbytes, queue, CallSite site, label, State state)
     cdef int serve(self, Allocation allocation, error) except -1
+    cdef int _serve_slowly(self, Allocation allocation, error, bint is_guarded, bint served) except -1
+    cdef bint _take_recurring(self, Allocation allocation) except -1
+    @cython.final
     cdef size_t _size_for(self, Allocation allocation) except? 0
+    @cython.final
     cdef bint _attach(self, Allocation allocation, Block *block) except -1
 
 
@@ -88,6 +104,7 @@ cdef class Allocation:
     cdef void offer_for_reuse(self) noexcept
     cdef int owner_died(self) except -1
     cdef int _let_go(self, CallSite closed_at) except -1
+    cdef int _let_go_on_current_queue(self, CallSite closed_at) except -1
     cdef int _note_current_queue(self) except -1
     cdef int _settle(self, CallSite closed_at) except -1
     cdef int _free(self, bint leaked, bint by_close) except -1

@@ -204,11 +204,14 @@ cdef class Allocation:
         # At exit the memory goes with the process, and the modules of the Python layer may be gone.
         return 0 if Py_IsFinalizing() else self._let_go(None)
 
-    cdef int _let_go(self, CallSite closed_at) except -1:
+    cdef inline int _let_go(self, CallSite closed_at) except -1:
         if self.pool.process.forked:
             return 0
         if not self.exposed or self.pool.current_queue is None:
             return self._settle(closed_at)
+        return self._let_go_on_current_queue(closed_at)
+
+    cdef int _let_go_on_current_queue(self, CallSite closed_at) except -1:
         try:
             self._note_current_queue()
         except BaseException:

@@ -68,8 +68,32 @@ inline size_t log2_in_eighths(uint64_t value) {
     return (bits >> 49) - 1023 * 8;
 }
 
-// Free blocks in order of fit. They are spread over size classes, eight for each doubling of size, so
-// that each tree has only a block or two. A bitmap says which classes have any.
+// The free blocks of one size class, in order of fit. Most classes have one block at most, so the first is
+// kept out of the tree.
+struct SizeClass {
+    Block *first = nullptr;
+    BlockSet rest;
+
+    void add(Block *block) {
+        if (!first || fits_better(block, first)) std::swap(first, block);
+        if (block) block->position = rest.insert(rest.end(), std::move(block->node));
+    }
+
+    void remove(Block *block) {
+        if (block == first) block = first = after(first);
+        if (block) block->node = rest.extract(block->position);
+    }
+
+    Block *smallest(size_t size) const {
+        return !first || first->size >= size ? first : at(rest.lower_bound(size));
+    }
+
+    Block *after(Block *block) const { return at(block == first ? rest.begin() : std::next(block->position)); }
+    Block *at(BlockSet::iterator position) const { return position == rest.end() ? nullptr : *position; }
+};
+
+// Free blocks in order of fit. They are spread over size classes, eight for each doubling of size. A bitmap
+// says which classes have any.
 class FreeIndex {
   public:
     static constexpr size_t MAX_CLASSES = 256;
@@ -79,22 +103,26 @@ class FreeIndex {
 
     void add(Block *block) {
         size_t index = block->size_class = class_of(block->size);
-        block->position = classes[index].insert(classes[index].end(), std::move(block->node));
+        classes[index].add(block);
         occupied[index / 64] |= uint64_t{1} << index % 64;
     }
 
     void remove(Block *block) {
         size_t index = block->size_class;
-        block->node = classes[index].extract(block->position);
-        occupied[index / 64] ^= uint64_t{classes[index].empty()} << index % 64;
+        classes[index].remove(block);
+        occupied[index / 64] ^= uint64_t{!classes[index].first} << index % 64;
     }
 
     Block *smallest(size_t size) const {
         size_t index = class_of(size);
-        return at_or_after(index, classes[index].lower_bound(size));
+        Block *found = classes[index].smallest(size);
+        return found ? found : first_above(index);
     }
 
-    Block *next(Block *block) const { return at_or_after(block->size_class, std::next(block->position)); }
+    Block *next(Block *block) const {
+        Block *found = classes[block->size_class].after(block);
+        return found ? found : first_above(block->size_class);
+    }
 
   private:
     size_t class_of(size_t size) const {
@@ -102,17 +130,16 @@ class FreeIndex {
         return std::min(above_64_bytes, classes.size() - 1);
     }
 
-    Block *at_or_after(size_t index, BlockSet::iterator position) const {
-        if (position != classes[index].end()) return *position;
+    Block *first_above(size_t index) const {
         for (size_t first = index + 1; first < classes.size(); first = (first | 63) + 1) {
             if (uint64_t bits = occupied[first / 64] >> first % 64) {
                 uint64_t lowest_bit = bits & (~bits + 1);
-                return *classes[first + log2_in_eighths(lowest_bit) / 8].begin();
+                return classes[first + log2_in_eighths(lowest_bit) / 8].first;
             }
         }
         return nullptr;
     }
 
-    std::vector<BlockSet> classes;
+    std::vector<SizeClass> classes;
     uint64_t occupied[MAX_CLASSES / 64] = {};
 };

@@ -76,17 +76,28 @@ cdef class BlockPool:
     cdef readonly DeviceTotals totals
     cdef readonly size_t reserved, in_use
     cdef public size_t peak, limit, allowance
-    cdef public size_t small_size, busy_ratio, idle_ratio, max_surplus
+    cdef public size_t small_size, busy_ratio, idle_ratio, max_surplus, headroom
+    cdef public double slack
     cdef FreeList ready
     cdef Link segments, idle, reusable_lists, pending_lists
     cdef Block *spares
     cdef uint64_t segment_count
     cdef list stale_views
 
-    cdef int prepare(self) except -1
+    cdef inline int prepare(self) except -1:
+        """Allocate the structs that the next change may need, so that it cannot fail half way."""
+        cdef Block *block
+        while self.spares == NULL or self.spares.below == NULL:
+            block = new Block()
+            block.below, self.spares = self.spares, block
+        return 0
+
     cdef int drop_stale_views(self) except -1
+    cpdef size_t ceiling(self, size_t size) noexcept
     cdef Fit usual_fit(self, size_t size) noexcept
     cdef Block *take_block(self, FreeList own, size_t size) noexcept
+    cdef Block *take_best_fit(self, FreeList own, size_t size) noexcept
+    cdef Block *take_recurring(self, FreeList own, size_t size) noexcept
     cdef Block *take_fitting(self, FreeList own, Fit *fit) noexcept
     cdef Block *take_from(self, FreeList source, Fit *fit) noexcept
     cdef Block *add_segment(self, Segment segment, size_t size) except? NULL

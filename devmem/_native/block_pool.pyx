@@ -86,7 +86,7 @@ cdef class BlockPool:
         self.ready.set_class_count(MAX_CLASSES)
         self.stale_views = []
         self.limit = self.max_surplus = SIZE_MAX >> 1
-        self.busy_ratio = self.idle_ratio = 1
+        self.slack = self.busy_ratio = self.idle_ratio = 1
 
     def __dealloc__(self):
         cdef Block *block
@@ -101,18 +101,14 @@ cdef class BlockPool:
     def __class_getitem__(cls, item):
         return cls
 
-    cdef int prepare(self) except -1:
-        """Allocate the structs that the next change may need, so that it cannot fail half way."""
-        cdef Block *block
-        while self.spares == NULL or self.spares.below == NULL:
-            block = new Block()
-            block.below, self.spares = self.spares, block
-        return 0
-
     cdef int drop_stale_views(self) except -1:
         """Call it after a change, as the views' destructors may run Python."""
         del self.stale_views[:]
         return 0
+
+    cpdef size_t ceiling(self, size_t size) noexcept:
+        """The most that the pool should reserve with one more block of `size` in use."""
+        return <size_t>(self.slack * max(self.peak, self.in_use + size)) + self.headroom
 
     cdef Fit usual_fit(self, size_t size) noexcept:
         cdef Fit fit = Fit(size, size < self.small_size, SIZE_MAX, SIZE_MAX, False, UINT64_MAX, PATIENCE)
@@ -132,14 +128,30 @@ cdef class BlockPool:
                 bin[0] = block.below
                 block.age.unlink()
                 return _occupy(self, block)
-            # Small blocks stay in their bins while there is other room. Large ones are worth merging now.
-            _flush(self, own, &own.binned_large)
+        return self.take_best_fit(own, size)
+
+    cdef Block *take_best_fit(self, FreeList own, size_t size) noexcept:
+        # Small blocks stay in their bins while there is other room. Large ones are worth merging now.
+        _flush(self, own, &own.binned_large)
         cdef Fit fit = self.usual_fit(size)
-        block = self.take_fitting(own, &fit)
+        cdef Block *block = self.take_fitting(own, &fit)
         if block == NULL and not own.binned_small.alone():
             _flush(self, own, &own.binned_small)
             block = self.take_fitting(own, &fit)
         return block
+
+    cdef Block *take_recurring(self, FreeList own, size_t size) noexcept:
+        """A part of a recurring segment, if the pool has no other way to stay under its ceiling.
+
+        The policy would choose the same. A long loop over varied sizes needs it too often to ask each time.
+        """
+        if size < self.small_size or _has_other_lists(self, own):
+            return NULL
+        if self.reserved - _idle_bytes_under(self, size) + size <= self.ceiling(size):
+            return NULL
+        cdef size_t max_unit = size + self.max_surplus
+        cdef Fit fit = Fit(size, False, max_unit, max_unit, True, UINT64_MAX, SIZE_MAX)
+        return self.take_fitting(own, &fit)
 
     cdef Block *take_fitting(self, FreeList own, Fit *fit) noexcept:
         """The best fit in the ready list and in `own`, leaving the bins alone."""

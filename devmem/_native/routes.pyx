@@ -38,7 +38,7 @@ cdef class Routes:
             pool = self._by_queue.get(queue_id)
             self._last, self._last_queue_id = pool, queue_id
         # An id may have passed to a new queue, so the pool must also know the queue, which it keeps alive.
-        if pool is not None and pool.is_current() and (queue is None or pool.known_list(queue) is not None):
+        if pool is not None and pool.is_current() and (queue is None or pool.knows(queue)):
             return pool
         pool = self._search(queue)
         if stack:

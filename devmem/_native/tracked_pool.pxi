@@ -56,12 +56,11 @@ cdef class TrackedPool(BlockPool):
             self.default_list = None
         self.known_lists.pop(own.queue_id, None)
 
-    cdef bint is_current(self) except -1:
-        """Whether it is open, and on the library's current device where there is such a thing."""
-        if self.closed or self.process.forked:
-            return False
-        return self.current_device is None or self.current_device() == self.device_index
+    cdef bint is_on_current_device(self) except -1:
+        index = self.current_device()
+        return index is self.device_index or index == self.device_index
 
+    @cython.final
     cdef FreeList known_list(self, queue):
         cdef FreeList own = self.last_list
         if own is None or own.queue_id != <size_t><void *>queue:
@@ -119,12 +118,15 @@ cdef class TrackedPool(BlockPool):
         cdef bint served = self._attach(allocation, block)
         if served and self.process.observer is None:
             return 0
+        return self._serve_slowly(allocation, error, is_guarded, served)
+
+    cdef int _serve_slowly(self, Allocation allocation, error, bint is_guarded, bint served) except -1:
         try:
             if is_guarded:
                 # The block must stay while its guards are written, even if another thread closes the pool.
                 keepalive = allocation.keepalive()
                 self.process.sanitizer(self, allocation, error)
-            elif not served:
+            elif not served and not self._take_recurring(allocation):
                 self.refill(allocation, error)
             self.process.observe(allocation.stack_totals)
         except BaseException:
@@ -135,6 +137,10 @@ cdef class TrackedPool(BlockPool):
                 allocation._free(False, False)
             raise
         return 0
+
+    cdef bint _take_recurring(self, Allocation allocation) except -1:
+        cdef size_t size = self._size_for(allocation)
+        return self._attach(allocation, self.take_recurring(allocation.free_list, size) if size else NULL)
 
     # The policy's ways to serve an allocation. Each says whether it did.
 
@@ -181,14 +187,16 @@ cdef class TrackedPool(BlockPool):
             self.drop_stale_views()
             self.after_free(target)
 
-    cdef size_t _size_for(self, Allocation allocation) except? 0:
+    @cython.final
+    cdef inline size_t _size_for(self, Allocation allocation) except? 0:
         """Get ready to take a block, and return its size. A closed pool takes none."""
         if allocation.state != State.NEW:
             raise ValueError("the allocation was served already.")
         self.prepare()
         return 0 if self.closed else (allocation.nbytes + allocation.padding + self.rounding) & ~self.rounding
 
-    cdef bint _attach(self, Allocation allocation, Block *block) except -1:
+    @cython.final
+    cdef inline bint _attach(self, Allocation allocation, Block *block) except -1:
         cdef bint served = block != NULL or (allocation.nbytes == 0 and not self.closed)
         if served:
             allocation.block = block
