@@ -14,10 +14,9 @@ from ..._core import cap
 from ..._core.ledger import ledger
 from ..._native.allocation import track_external
 from ..patching import patch
-from . import pools
+from . import images, pools
 from .device import FULL, AllocatorOutOfMemoryError
 from .diversion import ARRAY_CONSTRUCTOR, Diversion
-from .handles import guard_of
 from .listing import all_devices, describe, meter
 from .pool_hook import pool_hook
 from .proxy import class_proxy
@@ -30,13 +29,9 @@ if TYPE_CHECKING:
     from ..._core.ledger import Account
 
 # These objects take attributes but no weak references, so a keepalive in an attribute shows when they die.
-_SEEN, _PARENT = "_devmem_seen", "_devmem_parent"
+_SEEN = "_devmem_seen"
 _native: Any = cl._cl
 _POOLS = tuple(getattr(_native, name) for name in ("MemoryPool", "SVMPool") if hasattr(_native, name))
-_NO_IMAGE_OVER_SUB_BUFFER = (
-    "devmem's pool served this buffer as a sub-buffer, and some drivers make no image over one. Give the "
-    "image a cl.Buffer with the ALLOC_HOST_PTR flag, which devmem leaves whole."
-)
 
 
 class _Tracker:
@@ -64,10 +59,7 @@ class _Tracker:
 
     def memory(self, made: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """A constructor has run."""
-        if (parent := _buffer_under(args, kwargs)) is not None:
-            # If that is one of devmem's handles, the block must stay, also after the handle's `release()`.
-            guard = guard_of(parent)
-            made.__dict__[_PARENT] = parent, guard and guard.keepalive
+        if (parent := images.buffer_under(args, kwargs)) is not None:
             _share(parent, made)
         elif _SEEN not in made.__dict__:
             self._track(made, made.size, args[0] if args else kwargs.get("context"))
@@ -142,8 +134,6 @@ class _Tracker:
     def failed(self, error: Exception, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """A constructor or an allocator has raised. Their first argument is the context or the size."""
         code = getattr(error, "code", None)
-        if code == cl.status_code.INVALID_MEM_OBJECT and guard_of(_buffer_under(args, kwargs)):
-            error.add_note(_NO_IMAGE_OVER_SUB_BUFFER)
         context = kwargs.get("context", args[0] if args else None)
         if isinstance(context, _native.Context):
             size = kwargs.get(
@@ -181,11 +171,6 @@ class _Tracker:
         pools.forget_all()
         for account in list(ledger.accounts.values()):
             account.seen_contexts.clear()
-
-
-def _buffer_under(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The `buffer` argument of `Image`, for an image over a buffer's memory. Otherwise None."""
-    return kwargs.get("buffer", args[7] if len(args) > 7 else None)
 
 
 def _share(parent: Any, child: Any) -> None:
@@ -245,6 +230,7 @@ def hook(undo: ExitStack) -> list[str]:
     constructor("Buffer", tracker.memory)
     constructor("SVMAllocation", tracker.memory)
     constructor("Context", tracker.context)
+    images.hook(undo)
     after("Image", "__init__", lambda self, _, args, kwargs: tracker.memory(self, args, kwargs))
     for name in ("AllocatorBase", "MemoryPool", "SVMAllocator", "SVMPool"):
         allocator(name, "__call__")

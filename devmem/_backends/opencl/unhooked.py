@@ -17,8 +17,8 @@ def _construct(kind: Any, *args: Any) -> Any:
     return made
 
 
-def new_buffer(context: cl.Context, flags: int, nbytes: int) -> cl.Buffer:
-    buffer: cl.Buffer = _construct(cl._cl.Buffer, context, flags, nbytes)
+def new_buffer(context: cl.Context, flags: int, nbytes: int, hostbuf: Any = None) -> cl.Buffer:
+    buffer: cl.Buffer = _construct(cl._cl.Buffer, context, flags, nbytes, hostbuf)
     return buffer
 
 

@@ -1,4 +1,6 @@
-"""An image over a buffer that devmem serves. Intel's runtime allows it, and PoCL does not."""
+"""Images over buffers that devmem serves. Intel's runtime allows one over a sub-buffer, and PoCL does not."""
+
+from contextlib import nullcontext
 
 import numpy as np
 import pyopencl as cl
@@ -6,14 +8,35 @@ import pyopencl.array as cl_array
 import pytest
 
 import devmem
+from devmem._backends.opencl import images
+from tests.support import eventually, held
 
-pytestmark = [pytest.mark.only("opencl"), pytest.mark.usefixtures("backend")]
+pytestmark = [
+    pytest.mark.only("opencl"),
+    pytest.mark.usefixtures("backend"),
+    pytest.mark.filterwarnings("ignore::DeprecationWarning"),
+]
 
 RW = cl.mem_flags.READ_WRITE
 FLOAT = cl.ImageFormat(cl.channel_order.R, cl.channel_type.FLOAT)
+COUNT = 256
+READ = """kernel void twice(read_only image1d_buffer_t image, global float *out) {
+    out[get_global_id(0)] = 2 * read_imagef(image, (int)get_global_id(0)).x;
+}"""
+
+
+def by_descriptor(context, data):
+    descriptor = cl.ImageDescriptor()
+    descriptor.image_type, descriptor.shape = cl.mem_object_type.IMAGE1D_BUFFER, (COUNT,)
+    descriptor.pitches, descriptor.buffer = (0, 0), data
+    descriptor.num_mip_levels = descriptor.num_samples = 0
+    return cl.Image(context, RW, FLOAT, desc=descriptor)
+
+
 MAKERS = {
-    "create_image": lambda context, data: cl.create_image(context, RW, FLOAT, (256,), buffer=data),
-    "by position": lambda context, data: cl.Image(context, RW, FLOAT, (256,), None, None, False, data),
+    "create_image": lambda context, data: cl.create_image(context, RW, FLOAT, (COUNT,), buffer=data),
+    "by position": lambda context, data: cl.Image(context, RW, FLOAT, (COUNT,), None, None, False, data),
+    "by descriptor": by_descriptor,
 }
 
 
@@ -22,44 +45,89 @@ def image_over(request):
     return MAKERS[request.param]
 
 
-def allows_sub_buffers(context):
-    whole = cl.Buffer(context, RW, 1024)
-    try:
-        MAKERS["create_image"](context, whole.get_sub_region(0, 1024))
-    except cl.LogicError:
-        return False
-    return True
+def fill(queue, image, value, **options):
+    return cl.enqueue_fill_image(queue, image, np.full(4, value, np.float32), (0,), (COUNT,), **options)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("flag", ["pool", "sanitize", "both"])
+def test_an_image_and_its_array_see_each_others_writes(image_over, flag):
+    queue, host = devmem.context().queue, np.arange(COUNT, dtype=np.float32)
+    twice = cl.Program(queue.context, READ).build().twice
+    with devmem.install(pool=flag != "sanitize"), devmem.sanitize() if flag != "pool" else nullcontext():
+        before, array, after = [cl_array.to_device(queue, host) for _ in range(3)]
+        image, out = image_over(queue.context, array.data), cl_array.empty_like(array)
+        array += 1
+        twice(queue, (COUNT,), None, image, out.data)
+        assert (out.get() == 2 * (host + 1)).all()
+        fill(queue, image, 7)
+        assert (array.get() == 7).all()
+        assert (before.get() == host).all() and (after.get() == host).all()
+
+
+def test_an_image_over_a_part_of_an_array_covers_and_keeps_that_part(image_over):
+    queue = devmem.context().queue
+    with devmem.install(pool=True):
+        array = cl_array.zeros(queue, 3 * COUNT, np.float32)
+        image = image_over(queue.context, array.data.get_sub_region(4 * COUNT, 4 * COUNT))
+        fill(queue, image, 1)
+        assert array.get().tolist() == [0] * COUNT + [1] * COUNT + [0] * COUNT
+        del array
+        assert sum(held()) == 12 * COUNT
+
+
 @pytest.mark.parametrize("is_released", [False, True])
 def test_an_image_keeps_the_memory_under_it(image_over, is_released):
     queue = devmem.context().queue
-    if not allows_sub_buffers(queue.context):
-        pytest.skip("this driver makes no image over a sub-buffer")
     with devmem.install(pool=True):
-        data = cl_array.empty(queue, 256, np.float32).data
+        data = cl_array.empty(queue, COUNT, np.float32).data
         image = image_over(queue.context, data)
         if is_released:
             data.release()
         del data
-        other = cl_array.zeros(queue, 256, np.float32)
-        cl.enqueue_fill_image(queue, image, np.ones(4, np.float32), (0,), (256,)).wait()
+        other = cl_array.zeros(queue, COUNT, np.float32)
+        fill(queue, image, 1).wait()
         assert not other.get().any()
         del image, other
-        now = devmem.snapshot()
-        assert now.live_bytes + now.retained_bytes == 0
+        assert eventually(lambda: sum(held()) == 0)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_driver_that_refuses_the_image_is_explained(image_over):
+def test_work_on_an_image_that_has_gone_reaches_no_other_memory(image_over):
     queue = devmem.context().queue
-    if allows_sub_buffers(queue.context):
-        pytest.skip("this driver makes images over sub-buffers")
     with devmem.install(pool=True):
-        array = cl_array.to_device(queue, np.ones(256, np.float32))
+        side, gate = cl.CommandQueue(queue.context), cl.UserEvent(queue.context)
+        try:
+            array = cl_array.empty(side, COUNT, np.float32)
+            cl.enqueue_fill_buffer(side, array.data, np.float32(5), 0, array.nbytes, wait_for=[gate])
+            late = fill(side, image_over(queue.context, array.data), 1)  # Making it must not wait.
+            del array
+            devmem.trim()
+            others = [cl_array.to_device(queue, np.zeros(COUNT, np.float32)) for _ in range(4)]
+        finally:
+            gate.set_status(cl.command_execution_status.COMPLETE)
+        late.wait()
+        assert not any(each.get().any() for each in others)
+        del others, late
+        assert eventually(lambda: sum(held()) == 0)
+
+
+def test_an_image_over_a_plain_buffer_adds_no_memory(image_over):
+    context = devmem.context().handle
+    with devmem.install():
+        data = cl.Buffer(context, RW, 4 * COUNT)
+        before = devmem.snapshot()
+        image = image_over(context, data)
+        assert image.width == COUNT and (devmem.snapshot() - before).external_bytes == 0
+
+
+def test_a_driver_that_refuses_the_image_is_explained(image_over, monkeypatch):
+    queue = devmem.context().queue
+    if not images._is_pocl_on_the_cpu(queue.context):
+        pytest.skip("only PoCL is known to refuse an image over a sub-buffer")
+    monkeypatch.setattr(images, "_is_pocl_on_the_cpu", lambda context: False)  # As for PoCL on a GPU.
+    with devmem.install(pool=True):
+        array = cl_array.to_device(queue, np.ones(COUNT, np.float32))
         with pytest.raises(cl.LogicError, match=r"INVALID_MEM_OBJECT(?s:.*)sub-buffer.*ALLOC_HOST_PTR"):
             image_over(queue.context, array.data)
         assert (array.get() == 1).all()
-        whole = cl.Buffer(queue.context, RW | cl.mem_flags.ALLOC_HOST_PTR, 1024)
-        assert image_over(queue.context, whole).width == 256
+        whole = cl.Buffer(queue.context, RW | cl.mem_flags.ALLOC_HOST_PTR, 4 * COUNT)
+        assert image_over(queue.context, whole).width == COUNT
