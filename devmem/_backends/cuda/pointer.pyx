@@ -5,12 +5,23 @@ from cupy.cuda import MemoryPointer as _MemoryPointer
 from cupy.cuda.memory import PooledMemory
 
 cimport cython
+from cpython.ref cimport PyObject
 
 from ..._native.allocation cimport Allocation, Keepalive, track_external
 from ..._native.block_pool cimport Segment
 from ..._native.counters cimport ProcessTotals
 
 from ..._core import ledger as _books
+
+
+cdef extern from *:
+    """
+    #define devmem_set(descriptor, owner, value) Py_TYPE(descriptor)->tp_descr_set(descriptor, owner, value)
+    #define devmem_blank(kind, args) ((PyTypeObject *)kind)->tp_new((PyTypeObject *)kind, args, NULL)
+    """
+    object PyObject_Call(function, tuple arguments, PyObject *keywords)
+    int set_field "devmem_set"(descriptor, owner, value) except -1
+    object blank "devmem_blank"(kind, tuple arguments)
 
 
 class PoolMemory(BaseMemory):
@@ -33,17 +44,23 @@ cdef str TAG = _books.KEEPALIVE_ATTRIBUTE
 cdef object LARGE = 1 << 20
 cdef object MemoryPointer = _MemoryPointer
 cdef object pool_memory = PoolMemory, watched_memory = WatchedMemory
+# The fields' descriptors, which save a search of the class for each assignment.
+cdef object PTR = PoolMemory.ptr, SIZE = PoolMemory.size, DEVICE_ID = PoolMemory.device_id
+cdef object KEEPALIVE = PoolMemory.keepalive
 
 
 def pointer_to(Allocation allocation not None, Keepalive keepalive):
-    memory = pool_memory()
+    cdef Segment segment
+    memory = blank(pool_memory, ())
     if allocation.block != NULL:
-        start = allocation.block.offset + allocation.front
-        memory.ptr = <size_t>(<Segment>allocation.block.segment).memory.ptr + start
-        memory.size = allocation.nbytes
-    memory.device_id = allocation.pool.device_index
-    memory.keepalive = keepalive
-    return MemoryPointer(memory, 0)
+        segment = <Segment>allocation.block.segment
+        if segment.address == 0:
+            segment.address = segment.memory.ptr
+        set_field(PTR, memory, segment.address + allocation.block.offset + allocation.front)
+        set_field(SIZE, memory, allocation.nbytes)
+    set_field(DEVICE_ID, memory, allocation.pool.device_index)
+    set_field(KEEPALIVE, memory, keepalive)
+    return PyObject_Call(MemoryPointer, (memory, 0), NULL)
 
 
 @cython.final
