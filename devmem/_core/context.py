@@ -11,6 +11,7 @@ import numpy as np
 
 from .._native.allocator import Allocator
 from .._native.buffer import new_buffer
+from .._native.routes import note_entry
 from . import holds, log
 from .allocating import Allocating
 from .errors import ReleasedError
@@ -86,6 +87,7 @@ def enter(block: object, pool: ContextPool) -> None:
     origin = device.queue().handle if device.adopted else device.info.id
     entry = Entry(pool, block, device.activate(), origin)
     entry.device_switch.__enter__()
+    note_entry()
     entered.set((*entered.get(), entry))
 
 

@@ -6,6 +6,14 @@ from cpython.contextvars cimport get_value
 cdef enum:
     MAX_QUEUES = 64
 
+cdef bint _is_any_entered = False
+
+
+def note_entry():
+    """Call it before setting `entered`. Until then, a request need not pay for reading that."""
+    global _is_any_entered
+    _is_any_entered = True
+
 
 @cython.final
 cdef class Routes:
@@ -25,7 +33,7 @@ cdef class Routes:
         self._by_queue = {}
 
     cpdef TrackedPool pool_for(self, queue):
-        cdef tuple stack = get_value(self._entered)
+        cdef tuple stack = get_value(self._entered) if _is_any_entered else ()
         cdef size_t queue_id = <size_t><void *>queue
         cdef TrackedPool pool
         if stack:
