@@ -37,17 +37,19 @@ soak: soak-asan
 	$(BIN)/python -m pytest --soak tests/core tests/stress tests/workloads $(ARGS)
 
 # A copy of the package, compiled with AddressSanitizer. Python's own allocator would hide its objects.
-# It also hides where PyOpenCL's loader looks for PoCL's wheel, hence LD_LIBRARY_PATH.
-# The tests left out measure resident memory, preload a library, or need NVRTC to find its own.
+# It also hides where PyOpenCL's loader and NVRTC look for their libraries, hence LD_LIBRARY_PATH.
+# Its quarantine is small, so that a large segment that a test frees does leave the process.
+# The tests left out measure resident memory finely, or preload a library.
+soak-asan: PACKAGES = $$(echo $(abspath $(VENV))/lib/*/site-packages)
 soak-asan: $(VENV)/.built $(VENV)/.tools
 	rm -rf build/asan
 	CXXFLAGS='-fsanitize=address -fno-omit-frame-pointer -O1 -DCYTHON_USE_FREELISTS=0' LDFLAGS=-fsanitize=address \
 		$(BIN)/python setup.py -q build --debug --build-base build/asan --build-lib build/asan/lib
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		LD_LIBRARY_PATH="$$(echo $(abspath $(VENV))/lib/*/site-packages/pyopencl/.libs)" \
-		ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc PYTHONPATH=$(CURDIR)/build/asan/lib \
+		LD_LIBRARY_PATH="$(PACKAGES)/pyopencl/.libs:$(PACKAGES)/nvidia/cuda_nvrtc/lib" \
+		ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=48 PYTHONMALLOC=malloc PYTHONPATH=$(CURDIR)/build/asan/lib \
 		$(BIN)/python -P -m pytest --import-mode=append --capture=sys --sanitized \
-		-k 'not flat and not recorded and not any_driver_call and not launch_no_kernel' \
+		-k 'not flat and not recorded and not any_driver_call' \
 		tests/core tests/contract tests/backends tests/sanitizer tests/stress $(ARGS)
 
 # The wheel is for this Python version, and for Linux systems with a C library as new as its tag says.
