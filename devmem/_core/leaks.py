@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import sys
-import traceback
 import warnings
 from collections import Counter
 from contextlib import suppress
@@ -19,6 +18,7 @@ from .units import format_bytes, plural
 
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from traceback import StackSummary
 
     from .._native.allocation import Allocation
 
@@ -51,7 +51,7 @@ def debug(on: bool = True) -> Debug:
     """
     log_reclaimed()
     previous = is_debugging()
-    ledger.capture_stack = _capture_stack if on else None
+    ledger.capture_stack = _stack_capturer() if on else None
     return Debug(previous)
 
 
@@ -63,10 +63,15 @@ def debug_setting() -> bool:
     return switch("DEVMEM_DEBUG", False)
 
 
-def _capture_stack() -> traceback.StackSummary:
-    frames = traceback.walk_stack(sys._getframe())
-    outside = [pair for pair in frames if not pair[0].f_code.co_filename.startswith(PACKAGE)]
-    return traceback.StackSummary.extract(reversed(outside), lookup_lines=False)
+def _stack_capturer() -> Callable[[], StackSummary]:
+    import traceback  # It is slow to load, and only debug mode needs it.
+
+    def capture() -> StackSummary:
+        frames = traceback.walk_stack(sys._getframe())
+        outside = [pair for pair in frames if not pair[0].f_code.co_filename.startswith(PACKAGE)]
+        return traceback.StackSummary.extract(reversed(outside), lookup_lines=False)
+
+    return capture
 
 
 def _with_stack(text: str, allocation: Allocation) -> str:
