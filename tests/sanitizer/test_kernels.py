@@ -73,6 +73,15 @@ def test_a_scripts_own_memory_is_guarded_on_any_queue(queue, name, ending):
             del memory
 
 
+def test_guarded_memory_that_outlives_its_context_goes_back_with_its_last_handle(queue):
+    with devmem.install(), devmem.sanitize():
+        memory = MAKERS["buffer"](queue)
+    devmem.release_all()
+    assert devmem.snapshot().reserved_bytes > 0
+    del memory
+    assert devmem.snapshot().reserved_bytes == 0
+
+
 def test_a_scripts_buffers_behave_as_before(queue):
     flags, host = cl.mem_flags, np.empty(32, np.float32)
     with devmem.install(), devmem.sanitize():

@@ -68,8 +68,11 @@ def _claimed(allocation: Allocation) -> Iterator[Guards | None]:
     if guards is not None:
         winner = guards.claims.setdefault("by", weakref.ref(claim, partial(guards.claims.pop, "by")))
         guards = guards if winner() is claim else None
-    with suppress(Exception):  # The program's next real call raises it. Closing must not.
-        yield guards
+    try:
+        with suppress(Exception):  # The program's next real call raises it. Closing must not.
+            yield guards
+    finally:
+        del claim  # An error's traceback may keep this frame.
 
 
 class Quarantine:
