@@ -169,7 +169,7 @@ def varied_sizes(peer):
     steps = varied_slots()
     with devmem.scope():
         times = compare(
-            *[partial(fill_slots, steps, each) for each in (devmem.alloc, peer.allocate)], number=1
+            lambda: fill_slots(steps, devmem.alloc), lambda: fill_slots(steps, peer.allocate), number=1
         )
     yield "varied sizes, 256 B to 1 MiB, 64 live", peer.pool_name, *[each / len(steps) for each in times]
 

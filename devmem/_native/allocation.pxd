@@ -34,7 +34,7 @@ cdef class TrackedPool(BlockPool):
     cdef readonly ProcessTotals process
     cdef readonly bint closed
     cdef public bint caching
-    cdef public object capture_probe
+    cdef public object capture_probe, wrap
     cdef size_t rounding
     cdef Link members
     cdef object device_index, current_device, current_queue
@@ -49,6 +49,7 @@ cdef class TrackedPool(BlockPool):
         return self.current_device is None or self.is_on_current_device()
 
     cdef inline bint knows(self, queue) except -1:
+        """Whether `known_list` finds a list. For the last queue used, other modules need make no call."""
         if self.last_list is not None and self.last_list.queue_id == <size_t><void *>queue:
             return True
         return self.known_list(queue) is not None

@@ -18,30 +18,28 @@ cdef class Allocator:
     """
 
     cdef TrackedPool _pool
-    cdef object _queue, _successor, _error, _wrap
+    cdef object _queue, _successor, _error
 
     def __init__(self, TrackedPool pool not None, queue, successor, error):
         self._pool, self._queue, self._successor, self._error = pool, queue, successor, error
-        self._wrap = pool.wrap
 
     def __call__(self, nbytes):
         if type(nbytes) is not int or not 0 <= nbytes <= PLAIN_BYTES:
             nbytes = self._pool.layout(nbytes, "u1")[2]
         if self._pool.is_current():
             try:
-                return self._serve(self._pool, self._wrap, nbytes)
+                return self._serve(self._pool, nbytes)
             except ReleasedError:  # Another thread closed the pool during this call.
                 pass
-        successor = self._successor()
-        return self._serve(successor, successor.wrap, nbytes)
+        return self._serve(self._successor(), nbytes)
 
-    cdef _serve(self, TrackedPool pool, wrap, size_t nbytes):
+    cdef _serve(self, TrackedPool pool, size_t nbytes):
         cdef Allocation allocation = pool.request(
             nbytes, self._queue, pool.process.sites.user(), None, State.HELD
         )
         if nbytes == 0:  # CuPy asks for these often, and there is nothing to track.
-            return wrap(allocation, None)
+            return pool.wrap(allocation, None)
         cdef Keepalive keepalive = allocation.keepalive()
         pool.serve(allocation, self._error)
         allocation.exposed = True
-        return wrap(allocation, keepalive)
+        return pool.wrap(allocation, keepalive)

@@ -80,6 +80,7 @@ struct SizeClass {
     }
 
     void remove(Block *block) {
+        // If the first goes, the next takes its place, and so is the one that leaves the tree.
         if (block == first) block = first = after(first);
         if (block) block->node = rest.extract(block->position);
     }

@@ -52,7 +52,7 @@ cdef class Segment:
     cdef public object memory
     cdef readonly size_t size, unit
     cdef readonly bint recurring
-    cdef size_t address  # Of `memory`, where the back end has noted it.
+    cdef size_t address  # CUDA's back end caches the address of `memory` here. 0 until then.
     cdef bint small
     cdef Py_ssize_t users
     cdef uint64_t number

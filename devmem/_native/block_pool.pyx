@@ -107,7 +107,7 @@ cdef class BlockPool:
         return 0
 
     cpdef size_t ceiling(self, size_t size) noexcept:
-        """The most that the pool should reserve with one more block of `size` in use."""
+        """The most to reserve with one more block in use: `slack` times its peak, plus `headroom`."""
         return <size_t>(self.slack * max(self.peak, self.in_use + size)) + self.headroom
 
     cdef Fit usual_fit(self, size_t size) noexcept:
@@ -143,7 +143,7 @@ cdef class BlockPool:
     cdef Block *take_recurring(self, FreeList own, size_t size) noexcept:
         """A part of a recurring segment, if the pool has no other way to stay under its ceiling.
 
-        The policy would choose the same. A long loop over varied sizes needs it too often to ask each time.
+        This is the policy's own rule. It is repeated here because a loop over varied sizes needs it often.
         """
         if size < self.small_size or _has_other_lists(self, own):
             return NULL

@@ -142,7 +142,7 @@ cdef bint _is_quiet(BlockPool pool, Segment segment, FreeList own) noexcept:
 
 
 cdef bint _has_other_lists(BlockPool pool, FreeList own) noexcept:
-    """Whether any free block may wait for another queue than that of `own`."""
+    """Whether the pool has a pending list, or another queue's list, that may hold a block."""
     cdef Link *head = &pool.reusable_lists
     is_own_alone = head.next == &own.link and own.link.next == head
     return not (pool.pending_lists.alone() and (head.alone() or is_own_alone))

@@ -15,6 +15,7 @@ from cpython.slice cimport PySlice_AdjustIndices, PySlice_Unpack
 
 from .allocation cimport Allocation, Keepalive, State
 from .capture cimport Capture, current_capture
+from .instance cimport instance_of
 
 from .._core.errors import OutOfMemoryError as _OutOfMemoryError
 from .._core.errors import ReleasedError
@@ -31,13 +32,6 @@ cdef extern from "light_instance.h":
 cdef extern from "Python.h":
     long long PyLong_AsLongLongAndOverflow(object number, int *overflow) except? -1
     PyObject *PyDict_GetItemWithError(dict items, object key) except? NULL
-
-
-cdef extern from *:
-    """
-    #define devmem_instance(kind, args) ((PyTypeObject *)kind)->tp_new((PyTypeObject *)kind, args, NULL)
-    """
-    object instance_of "devmem_instance"(type kind, tuple arguments)
 
 
 include "layouts.pxi"

@@ -10,7 +10,7 @@ cdef bint _is_any_entered = False
 
 
 def note_entry():
-    """Call it before setting `entered`. Until then, a request need not pay for reading that."""
+    """Call this before setting the `entered` variable. Until the first call, `Routes` skips reading it."""
     global _is_any_entered
     _is_any_entered = True
 

@@ -6,8 +6,8 @@ cdef class TrackedPool(BlockPool):
     """A block pool whose blocks go to allocations, and are counted.
 
     Where the library has a current device and queue, as CuPy does, `current_device()` and
-    `current_queue(device_index)` give them. A subclass supplies the policy in these methods, which are
-    only ever called between changes:
+    `current_queue(device_index)` give them. A subclass sets `wrap` and `capture_probe`, and supplies the rest
+    of the policy as methods. They are only ever called between changes:
 
     - `layout(shape, dtype)` checks an unusual request, and returns its shape, dtype and bytes.
     - `find_free_list(queue)` gives the list for a queue that is not remembered.

@@ -36,6 +36,7 @@ class BarePool(TrackedPool):
             DeviceTotals(ProcessTotals(SiteFinder(lambda file: Origin.USER))), CELL, 0, None, None
         )
         self.small_size, self.idle_ratio, self.busy_ratio, self.limit = SMALL, 2, 4, LIMIT
+        self.wrap = lambda allocation, keepalive: keepalive
 
     def find_free_list(self, queue):
         return queue
@@ -43,9 +44,6 @@ class BarePool(TrackedPool):
     def refill(self, allocation, error):
         if not self.on_miss(allocation):
             raise error
-
-    def wrap(self, allocation, keepalive):
-        return keepalive
 
     def after_free(self, free_list):
         pass

@@ -21,6 +21,6 @@ def test_a_settled_loop_over_varied_sizes_never_asks_the_policy(monkeypatch):
 
 
 def test_a_loop_over_varied_batches_gives_back_what_it_has_outgrown():
-    """If it split a recurring segment whenever it could, most of these seeds would pass 1.3."""
+    """If it split a recurring segment whenever it could, most of these seeds would go over 1.3."""
     ratios = [traces.replay_on_devmem(traces.variable_batch(seed))[0] for seed in range(100, 120)]
     assert sum(ratio > 1.3 for ratio in ratios) <= 4

@@ -5,11 +5,12 @@ from cupy.cuda import MemoryPointer as _MemoryPointer
 from cupy.cuda.memory import PooledMemory
 
 cimport cython
-from cpython.ref cimport PyObject
+from cpython.object cimport PyObject_CallObject
 
 from ..._native.allocation cimport Allocation, Keepalive, track_external
 from ..._native.block_pool cimport Segment
 from ..._native.counters cimport ProcessTotals
+from ..._native.instance cimport instance_of
 
 from ..._core import ledger as _books
 
@@ -17,11 +18,8 @@ from ..._core import ledger as _books
 cdef extern from *:
     """
     #define devmem_set(descriptor, owner, value) Py_TYPE(descriptor)->tp_descr_set(descriptor, owner, value)
-    #define devmem_blank(kind, args) ((PyTypeObject *)kind)->tp_new((PyTypeObject *)kind, args, NULL)
     """
-    object PyObject_Call(function, tuple arguments, PyObject *keywords)
     int set_field "devmem_set"(descriptor, owner, value) except -1
-    object blank "devmem_blank"(kind, tuple arguments)
 
 
 class PoolMemory(BaseMemory):
@@ -51,7 +49,7 @@ cdef object KEEPALIVE = PoolMemory.keepalive
 
 def pointer_to(Allocation allocation not None, Keepalive keepalive):
     cdef Segment segment
-    memory = blank(pool_memory, ())
+    memory = instance_of(pool_memory, ())
     if allocation.block != NULL:
         segment = <Segment>allocation.block.segment
         if segment.address == 0:
@@ -60,7 +58,7 @@ def pointer_to(Allocation allocation not None, Keepalive keepalive):
         set_field(SIZE, memory, allocation.nbytes)
     set_field(DEVICE_ID, memory, allocation.pool.device_index)
     set_field(KEEPALIVE, memory, keepalive)
-    return PyObject_Call(MemoryPointer, (memory, 0), NULL)
+    return PyObject_CallObject(MemoryPointer, (memory, 0))
 
 
 @cython.final

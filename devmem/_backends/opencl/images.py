@@ -53,7 +53,7 @@ def buffer_under(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _over_pooled_memory(real_init: Callable[..., None]) -> Callable[..., None]:
-    """Wrap `Image.__init__`, so that such an image can be made and keeps its block."""
+    """Wrap `Image.__init__`, so that an image over a pooled buffer can be made and keeps its block."""
 
     @functools.wraps(real_init)
     def init(image: Any, *args: Any, **kwargs: Any) -> None:
@@ -64,7 +64,7 @@ def _over_pooled_memory(real_init: Callable[..., None]) -> Callable[..., None]:
         elif _is_pocl_on_the_cpu(buffer.context):
             alias = _whole_buffer_over(buffer)
             _call_with_buffer(functools.partial(real_init, image), args, kwargs, alias)
-            # The driver does not know whose memory that is. It keeps the alias for the image and its work.
+            # The driver refers to the alias until the image and its work are gone. The block must stay too.
             holds.add(holds.UntilUnused(keepalive, lambda: alias.reference_count == 1))
         else:
             try:
@@ -83,7 +83,10 @@ def _is_pocl_on_the_cpu(context: cl.Context) -> bool:
 
 
 def _whole_buffer_over(part: Any) -> cl.Buffer:
-    """PoCL makes no image over a sub-buffer. On a CPU, it never copies mapped or USE_HOST_PTR memory."""
+    """A second buffer over the memory of `part`, as PoCL makes no image over a sub-buffer.
+
+    On a CPU, PoCL maps a buffer in place and uses USE_HOST_PTR memory in place, so the two stay the same.
+    """
     queue = new_queue(part.context, part.context.devices[0])
     # A mapping's address is known at once. Waiting for it could mean waiting for the program's work.
     access: Any = cl.map_flags.READ

@@ -88,7 +88,9 @@ def test_an_image_keeps_the_memory_under_it(image_over, is_released):
         fill(queue, image, 1).wait()
         assert not other.get().any()
         del image, other
-        assert eventually(lambda: sum(held()) == 0)
+        if images._is_pocl_on_the_cpu(queue.context):  # There the memory waits for the driver's threads.
+            eventually(lambda: sum(held()) == 0)
+        assert sum(held()) == 0
 
 
 def test_work_on_an_image_that_has_gone_reaches_no_other_memory(image_over):
@@ -123,7 +125,9 @@ def test_a_driver_that_refuses_the_image_is_explained(image_over, monkeypatch):
     queue = devmem.context().queue
     if not images._is_pocl_on_the_cpu(queue.context):
         pytest.skip("only PoCL is known to refuse an image over a sub-buffer")
-    monkeypatch.setattr(images, "_is_pocl_on_the_cpu", lambda context: False)  # As for PoCL on a GPU.
+    monkeypatch.setattr(
+        images, "_is_pocl_on_the_cpu", lambda context: False
+    )  # Leaves the sub-buffer as it is.
     with devmem.install(pool=True):
         array = cl_array.to_device(queue, np.ones(COUNT, np.float32))
         with pytest.raises(cl.LogicError, match=r"INVALID_MEM_OBJECT(?s:.*)sub-buffer.*ALLOC_HOST_PTR"):
