@@ -16,6 +16,7 @@ from cpython.slice cimport PySlice_AdjustIndices, PySlice_Unpack
 from .allocation cimport Allocation, Keepalive, State
 from .capture cimport Capture, current_capture
 from .instance cimport instance_of
+from .sites cimport calling_site
 
 from .._core.errors import OutOfMemoryError as _OutOfMemoryError
 from .._core.errors import ReleasedError
@@ -69,7 +70,7 @@ cdef inline BufferBase _open_buffer(type kind, TrackedPool pool, shape, dtype, s
     cdef Capture capture = current_capture()
     cdef BufferBase buffer = <BufferBase>instance_of(kind, ())
     buffer._shape, buffer._dtype, buffer._nbytes = shape, dtype, nbytes
-    buffer._allocation = pool.request(nbytes, queue, pool.process.sites.caller(), label, State.OPEN)
+    buffer._allocation = pool.request(nbytes, queue, calling_site(pool.process.sites), label, State.OPEN)
     pool.serve(buffer._allocation, OutOfMemoryError)
     if capture is not None:
         buffer._allocation.move_to(capture)
@@ -156,7 +157,7 @@ cdef class BufferBase:
         if self._is_view:
             self._drop_base()
         else:
-            self._allocation.close(self._allocation.pool.process.sites.caller())
+            self._allocation.close(calling_site(self._allocation.pool.process.sites))
         if self._allocation.guards is not None:
             _raise_damage(self._allocation)
 

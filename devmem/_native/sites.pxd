@@ -1,4 +1,5 @@
 cimport cython
+from cpython.ref cimport PyObject
 
 
 # Every compiled module that allocates imports this file, directly or not.
@@ -23,6 +24,15 @@ cdef extern from *:
     object frame_below "devmem_frame_below"(frame)
 
 
+cdef extern from "instruction.h":
+    size_t calling_instruction()
+    PyObject *item_at "PyList_GET_ITEM"(PyObject *items, Py_ssize_t index)
+
+
+cdef enum:
+    SLOTS = 4096
+
+
 cpdef enum Origin:
     # Whose code a file is, from the least to the most telling.
     DEVMEM
@@ -37,6 +47,7 @@ cdef class CallSite:
     cdef readonly object code
     cdef readonly int offset, origin
     cdef readonly tuple key
+    cdef size_t instruction
     cdef object totals  # The SiteTotals of the last allocation made here.
 
 
@@ -49,3 +60,16 @@ cdef class SiteFinder:
     cpdef CallSite user(self)
     cdef CallSite site_of(self, frame)
     cdef CallSite _search(self, int wanted)
+
+
+cdef inline size_t slot_of(size_t instruction) noexcept:
+    return instruction // 2 % SLOTS  # An instruction has two bytes.
+
+
+cdef inline CallSite calling_site(SiteFinder sites):
+    """`sites.caller()`, which other modules can inline."""
+    cdef size_t instruction = calling_instruction()
+    cdef PyObject *site = item_at(<PyObject *>sites._cache, slot_of(instruction))
+    if (<CallSite>site).instruction == instruction and (<CallSite>site).origin != Origin.DEVMEM:
+        return <CallSite>site
+    return sites._search(Origin.PLUMBING)

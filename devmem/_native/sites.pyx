@@ -6,19 +6,11 @@ from contextlib import suppress
 
 cimport cython
 from cpython.pythread cimport PyThread_get_thread_ident
-from cpython.ref cimport Py_DECREF, PyObject
 
 
-cdef extern from "Python.h":
+cdef extern from "instruction.h":
     ctypedef struct PyFrameObject
-    PyFrameObject *PyEval_GetFrame()
-    PyObject *PyFrame_GetCode "(PyObject *)PyFrame_GetCode"(PyFrameObject *frame)
-    int PyFrame_GetLasti(PyFrameObject *frame)
-    PyObject *PyList_GET_ITEM(PyObject *items, Py_ssize_t index)
-
-
-cdef enum:
-    SLOTS = 4096
+    size_t instruction_of(PyFrameObject *frame)
 
 
 def describe(file, line, function):
@@ -40,20 +32,6 @@ cdef class CallSite:
         return describe(*self.key)
 
 
-cdef inline PyObject *_code_of(PyFrameObject *frame) noexcept:
-    cdef PyObject *code = PyFrame_GetCode(frame)
-    Py_DECREF(<object>code)  # The frame keeps it alive.
-    return code
-
-
-cdef inline bint _is_at(CallSite site, PyObject *code, int offset) noexcept:
-    return <PyObject *>site.code == code and site.offset == offset
-
-
-cdef inline size_t _slot(PyObject *code, int offset) noexcept:
-    return ((<size_t>code >> 4) + offset) % SLOTS
-
-
 @cython.final
 cdef class SiteFinder:
     """`origin_of(file)` says whose code a file is."""
@@ -66,15 +44,7 @@ cdef class SiteFinder:
 
     cpdef CallSite caller(self):
         """The nearest line outside devmem."""
-        cdef PyFrameObject *frame = PyEval_GetFrame()
-        if frame == NULL:  # Called from C, with no Python code above.
-            return self._unknown
-        cdef PyObject *code = _code_of(frame)
-        cdef int offset = PyFrame_GetLasti(frame)
-        cdef PyObject *site = PyList_GET_ITEM(<PyObject *>self._cache, _slot(code, offset))
-        if _is_at(<CallSite>site, code, offset) and (<CallSite>site).origin != Origin.DEVMEM:
-            return <CallSite>site
-        return self._search(Origin.PLUMBING)
+        return calling_site(self)
 
     cpdef CallSite user(self):
         """The nearest line outside the standard library and installed packages, or else the next best."""
@@ -92,15 +62,14 @@ cdef class SiteFinder:
         return threads
 
     cdef CallSite site_of(self, frame):
-        cdef PyObject *code = _code_of(<PyFrameObject *>frame)
-        cdef int offset = PyFrame_GetLasti(<PyFrameObject *>frame)
-        cdef CallSite site = <CallSite>PyList_GET_ITEM(<PyObject *>self._cache, _slot(code, offset))
-        if not _is_at(site, code, offset):
+        cdef size_t instruction = instruction_of(<PyFrameObject *>frame)
+        cdef CallSite site = <CallSite>item_at(<PyObject *>self._cache, slot_of(instruction))
+        if site.instruction != instruction:
             site = CallSite()
-            site.code, site.offset = <object>code, offset
+            site.code, site.offset, site.instruction = frame.f_code, frame.f_lasti, instruction
             site.key = (site.code.co_filename, frame.f_lineno or 0, site.code.co_name)
             site.origin = self._origin_of(site.key[0])
-            self._cache[_slot(code, offset)] = site
+            self._cache[slot_of(instruction)] = site
         return site
 
     cdef CallSite _search(self, int wanted):

@@ -1,0 +1,37 @@
+// The address of the bytecode instruction that a frame is at. It identifies one call in the source, for as
+// long as the code object lives.
+#pragma once
+
+#include <Python.h>
+
+static inline size_t instruction_of(PyFrameObject *frame) {
+    PyCodeObject *code = PyFrame_GetCode(frame);
+    size_t address = (size_t)code->co_code_adaptive + PyFrame_GetLasti(frame);
+    Py_DECREF(code);
+    return address;
+}
+
+#if PY_VERSION_HEX < 0x030E0000
+// The public way to the innermost frame makes a frame object, anew for each run of the calling function.
+// The interpreter's own record has the address ready. It is only ever compared with a result of
+// `instruction_of`, so a record that is not a real call matches nothing.
+#ifndef Py_BUILD_CORE
+#define Py_BUILD_CORE 1
+#endif
+#include <internal/pycore_frame.h>
+
+static inline size_t calling_instruction() {
+#if PY_VERSION_HEX < 0x030D0000
+    _PyInterpreterFrame *frame = PyThreadState_Get()->cframe->current_frame;
+    return frame ? (size_t)frame->prev_instr : 0;
+#else
+    _PyInterpreterFrame *frame = PyThreadState_Get()->current_frame;
+    return frame ? (size_t)frame->instr_ptr : 0;
+#endif
+}
+#else
+static inline size_t calling_instruction() {
+    PyFrameObject *frame = PyEval_GetFrame();
+    return frame ? instruction_of(frame) : 0;
+}
+#endif
