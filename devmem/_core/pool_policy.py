@@ -33,6 +33,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Protocol
 
 from .._native.block_pool import Segment
+from .._native.buffer import drop_spares
 from . import holds, ordering, sizes
 from .backend import TooLargeError
 from .errors import CaptureError
@@ -320,6 +321,7 @@ class CachingPool(QueuedPool):
         """Give back each segment as soon as it is idle."""
         if not ledger.forked:
             self.caching = False
+            drop_spares()
             self.drop_idle()
 
     def is_winding_down(self) -> bool:

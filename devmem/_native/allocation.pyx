@@ -9,11 +9,12 @@ allocation that the last handle has gone.
 import sys
 
 cimport cython
-from cpython.ref cimport Py_INCREF, Py_REFCNT, Py_XDECREF
+from cpython.ref cimport Py_INCREF, Py_XDECREF
 from libc.stdint cimport SIZE_MAX, uint64_t
 
 from .block_pool cimport Fit
-from .counters cimport DeviceTotals, count_external, count_in_use, count_retained, is_row_for, totals_for
+from .counters cimport DeviceTotals, totals_for
+from .hints cimport unlikely
 from .link cimport owners
 
 from .._core.errors import fork_error
@@ -35,15 +36,18 @@ cdef PyObject *_spare = NULL  # A freed allocation that nothing else refers to.
 
 
 cdef inline Allocation _blank_allocation():
-    global _spare
     if _spare == NULL:
         return Allocation.__new__(Allocation)
+    allocation = <Allocation>_spare
+    drop_spare_allocation()
+    return allocation
+
+
+cdef void drop_spare_allocation() noexcept:
+    global _spare
     cdef PyObject *spare = _spare
     _spare = NULL
-    (<Allocation>spare).state, (<Allocation>spare).exposed = State.NEW, False
-    allocation = <Allocation>spare
     Py_XDECREF(spare)
-    return allocation
 
 
 include "tracked_pool.pxi"
@@ -55,7 +59,7 @@ cdef inline void _put_on_the_books(Allocation allocation, Link *members, State s
     allocation.state = state
     allocation._pool_link.owner = allocation._scope_link.owner = <void *>allocation
     members.append(allocation._pool_link)
-    if allocation.stack_totals is not None:
+    if unlikely(allocation.stack_totals is not None):
         allocation.stack_totals.add(allocation.nbytes, allocation.serial)
 
 
@@ -168,14 +172,23 @@ cdef class Allocation:
 
     cpdef int close(self, CallSite site) except -1:
         """Free the block, or retain it if a handle holds it. A buffer's revocable handle is revoked."""
+        self._close(site)
+
+    cdef inline int _close(self, CallSite site) except -1:
         if self.state == State.OPEN or self.state == State.HELD:
             self._let_go(site)
-            if self.guards is not None and self.state == State.RETAINED:
+            if unlikely(self.guards is not None and self.state == State.RETAINED):
                 self.pool.quarantine.inspect(self)
+
+    cdef int close_from_caller(self) except -1:
+        # A reused allocation was most likely closed at the same line before.
+        if self.closed_at is not None and self.closed_at.is_calling():
+            return self._close(self.closed_at)
+        return self.close(self.pool.process.sites.caller())
 
     def release(self):
         """Close it from the calling line, and revoke its arrays even where they are its owners."""
-        self.close(self.pool.process.sites.caller())
+        self.close_from_caller()
         if self._revocable != NULL and not self.pool.process.forked:
             _revoke(<RevocableHandle>self._revocable)
 
@@ -187,17 +200,16 @@ cdef class Allocation:
         if self.state == State.EXTERNAL:
             self.state = State.FREED
             self._pool_link.unlink()
-            count_external(self.totals, -1, -<long long>self.nbytes)
+            self.totals.count_external(-1, -<long long>self.nbytes)
             if self.stack_totals is not None:
                 self.stack_totals.remove(self.nbytes, self.totals.device.process.collecting)
 
     cdef void offer_for_reuse(self) noexcept:
         """Called by a holder as it dies. If that was the last, the next request may get this object."""
         global _spare
-        if _spare == NULL and self.state == State.FREED and Py_REFCNT(self) == 1:
-            if self.stack is None and self.advice is None and self.last_transfer is None and not self.padding:
-                Py_INCREF(self)
-                _spare = <PyObject *>self
+        if _spare == NULL and self.is_reusable():
+            Py_INCREF(self)
+            _spare = <PyObject *>self
 
     cdef int owner_died(self) except -1:
         """Called when the buffer of an open allocation, or the last handle of any other, has died."""
@@ -205,7 +217,7 @@ cdef class Allocation:
         return 0 if Py_IsFinalizing() else self._let_go(None)
 
     cdef inline int _let_go(self, CallSite closed_at) except -1:
-        if self.pool.process.forked:
+        if unlikely(self.pool.process.forked):
             return 0
         if not self.exposed or self.pool.current_queue is None:
             return self._settle(closed_at)
@@ -233,13 +245,13 @@ cdef class Allocation:
             self.pool.note_queue(self, queue)
         return 0
 
-    cdef int _settle(self, CallSite closed_at) except -1:
+    cdef inline int _settle(self, CallSite closed_at) except -1:
         """Make the one change of state that follows from a close, or from a death if `closed_at` is None."""
         cdef State before = self.state
         cdef bint is_leak
-        if before == State.FREED or (before == State.RETAINED and closed_at is not None):
+        if unlikely(before == State.FREED or (before == State.RETAINED and closed_at is not None)):
             return 0  # Another thread was first.
-        if closed_at is not self.closed_at and (closed_at is not None or before == State.OPEN):
+        if unlikely(closed_at is not self.closed_at and (closed_at is not None or before == State.OPEN)):
             self.closed_at = closed_at
         if self._keepalive == NULL:
             is_leak = before == State.OPEN and closed_at is None and self.scope is None
@@ -248,7 +260,7 @@ cdef class Allocation:
             self.state = State.HELD if before == State.OPEN else before
         else:
             self.state = State.RETAINED
-            count_retained(self.totals, 1, self.nbytes)
+            self.totals.count_retained(1, self.nbytes)
         scope = self.scope
         self.move_to(None)
         if before == State.OPEN and closed_at is not None and self._revocable != NULL:
@@ -256,19 +268,21 @@ cdef class Allocation:
         del scope
         return 0
 
-    cdef int _free(self, bint leaked, bint by_close) except -1:
+    cdef inline int _free(self, bint leaked, bint by_close) except -1:
         cdef bint is_unwanted, needs_policy = False
         cdef FreeList target = self.free_list
-        if self.state == State.RETAINED:
-            count_retained(self.totals, -1, -<long long>self.nbytes)
-        count_in_use(self.totals, -1, -<long long>self.nbytes)
-        if self.stack_totals is not None:
+        if unlikely(self.state == State.RETAINED):
+            self.totals.count_retained(-1, -<long long>self.nbytes)
+        self.totals.count_in_use(-1, -<long long>self.nbytes)
+        if unlikely(self.stack_totals is not None):
             self.stack_totals.remove(self.nbytes, self.pool.process.collecting)
-        self.pool.totals.leaked_count += leaked
+        if unlikely(leaked):
+            self.pool.totals.leaked_count += 1
         self.state, self.free_list = State.FREED, None
         self._pool_link.unlink()
-        self._scope_link.unlink()
-        if self.guards is not None:  # It keeps its block until `end_quarantine`.
+        if self.scope is not None:
+            self._scope_link.unlink()
+        if unlikely(self.guards is not None):  # It keeps its block until `end_quarantine`.
             self.pool.quarantined[self] = target
         elif self.block != NULL:
             self.pool.give_block(self.block, target)
@@ -282,11 +296,11 @@ cdef class Allocation:
             self.scope = None
         if self.pool.stale_views:
             self.pool.drop_stale_views()
-        if needs_policy:
+        if unlikely(needs_policy):
             self.pool.after_free(target)
-        if self.guards is not None:
+        if unlikely(self.guards is not None):
             self.pool.quarantine.admit(self, by_close)
-        if leaked:
+        if unlikely(leaked):
             self.pool.report_leak(self)
         return 0
 
@@ -353,7 +367,7 @@ cpdef Keepalive track_external(totals, size_t nbytes, size_t address=0):
     allocation.totals = totals_for(<DeviceTotals>totals, site, None)
     cdef Keepalive keepalive = allocation.keepalive()
     _put_on_the_books(allocation, &process.externals, State.EXTERNAL)
-    count_external(allocation.totals, 1, nbytes)
+    allocation.totals.count_external(1, nbytes)
     process.observe(stack)
     return keepalive
 

@@ -60,6 +60,9 @@ cdef class Segment:
     cdef Block *first
     cdef Link link, idle_link
 
+    cdef inline void add_users(self, Py_ssize_t count) noexcept:
+        self.users += count  # On a cast pointer, Cython would take a reference for `+=`.
+
 
 cdef class FreeList:
     cdef readonly bint reusable

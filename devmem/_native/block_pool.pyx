@@ -185,7 +185,7 @@ cdef class BlockPool:
     cdef void give_block(self, Block *block, FreeList target) noexcept:
         """Take back a block, on which the queues that `target` stands for may still have work."""
         self.in_use -= block.size
-        (<Segment>block.segment).users -= 1
+        (<Segment>block.segment).add_users(-1)
         if (<Segment>block.segment).users == 0:
             self.idle.append((<Segment>block.segment).idle_link)
         if not target.reusable:

@@ -52,7 +52,7 @@ cdef Block *_cut(BlockPool pool, Block *block, size_t size) noexcept:
 
 cdef inline Block *_occupy(BlockPool pool, Block *block) noexcept:
     block.free_list, block.binned = NULL, False
-    (<Segment>block.segment).users += 1
+    (<Segment>block.segment).add_users(1)
     (<Segment>block.segment).idle_link.unlink()
     pool.in_use += block.size
     pool.peak = max(pool.peak, pool.in_use)

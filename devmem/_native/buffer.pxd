@@ -17,9 +17,9 @@ cdef class BufferBase:
     cdef object __weakref__
 
     @cython.final
-    cdef int check_open(self) except -1
+    cdef inline int check_open(self) except -1
     @cython.final
-    cdef close_from_caller(self)
+    cdef inline int close_from_caller(self) except -1
     @cython.final
     cdef void _drop_base(self) noexcept
     cdef tuple _shape_tuple(self)

@@ -10,13 +10,15 @@ import operator
 import numpy as np
 
 cimport cython
+from cpython.exc cimport PyErr_Occurred
 from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject, PyTypeObject
 from cpython.slice cimport PySlice_AdjustIndices, PySlice_Unpack
+from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
 
-from .allocation cimport Allocation, Keepalive, State
+from .allocation cimport Allocation, Keepalive, State, drop_spare_allocation
 from .capture cimport Capture, current_capture
+from .hints cimport unlikely
 from .instance cimport instance_of
-from .sites cimport calling_site
 
 from .._core.errors import OutOfMemoryError as _OutOfMemoryError
 from .._core.errors import ReleasedError
@@ -27,11 +29,13 @@ cdef extern from "light_method.h":
 
 
 cdef extern from "light_instance.h":
-    int use_light_instances(PyTypeObject *kind) except -1
+    int use_light_instances(PyTypeObject *kind, bint (*retire)(object) noexcept) except -1
+    bint is_light(instance)
+    BufferBase light_instance(kind, tuple no_arguments)
+    void drop_spare_instances()
 
 
 cdef extern from "Python.h":
-    long long PyLong_AsLongLongAndOverflow(object number, int *overflow) except? -1
     PyObject *PyDict_GetItemWithError(dict items, object key) except? NULL
 
 
@@ -44,10 +48,39 @@ cdef str USE_ARRAY = "A buffer takes one row, or a slice of rows with step 1. Fo
 
 def light_instances(type kind not None):
     """A class decorator for one subclass of `BufferBase`, whose instances become cheaper to make and drop."""
-    use_light_instances(<PyTypeObject *>kind)
+    use_light_instances(<PyTypeObject *>kind, _retire)
     return kind
 
 
+def drop_spares():
+    """Let go of the dead buffers and allocation that were kept for reuse, as each refers to its last pool."""
+    drop_spare_instances()
+    drop_spare_allocation()
+
+
+@cython.nonecheck(False)
+cdef bint _retire(dead) noexcept:
+    """End a dead buffer's hold on its memory, and say whether the object can be kept as a spare."""
+    if (<BufferBase>dead)._is_view or (<BufferBase>dead)._allocation is None:
+        return False
+    # Freeing an open buffer can run Python. Only `__dealloc__` sets aside an exception that is in flight.
+    if (<BufferBase>dead)._allocation.state == State.OPEN and PyErr_Occurred():
+        return False
+    _let_go(<BufferBase>dead)
+    return (<BufferBase>dead)._allocation.is_reusable()
+
+
+@cython.nonecheck(False)
+cdef inline int _let_go(BufferBase dead) except -1:
+    """If an array shares the handle, the memory is the array's from here on. If not, it is freed."""
+    if dead._revocable is not None:
+        dead._revocable = None
+    if dead._allocation.state == State.OPEN:
+        dead._allocation.owner_died()
+    return 0
+
+
+@cython.nonecheck(False)
 cpdef BufferBase new_buffer(type kind, TrackedPool pool, shape, dtype, queue, label):
     """An open buffer of the class `kind`, owned by the current scope if there is one."""
     cdef _NumberType number = _number_type(dtype)
@@ -68,24 +101,42 @@ cdef BufferBase _open_unusual(type kind, TrackedPool pool, shape, dtype, queue, 
 @cython.nonecheck(False)
 cdef inline BufferBase _open_buffer(type kind, TrackedPool pool, shape, dtype, size_t nbytes, queue, label):
     cdef Capture capture = current_capture()
-    cdef BufferBase buffer = <BufferBase>instance_of(kind, ())
-    buffer._shape, buffer._dtype, buffer._nbytes = shape, dtype, nbytes
-    buffer._allocation = pool.request(nbytes, queue, calling_site(pool.process.sites), label, State.OPEN)
-    pool.serve(buffer._allocation, OutOfMemoryError)
+    cdef BufferBase buffer = light_instance(kind, ())
+    # A spare buffer has most of its fields already, and an assignment costs two reference counts.
+    if buffer._shape is not shape:
+        buffer._shape = shape
+    if unlikely(buffer._dtype is not dtype):
+        buffer._dtype = dtype
+    buffer._nbytes = nbytes
+    if unlikely(buffer._allocation is None):
+        buffer._allocation = pool.request(nbytes, queue, pool.process.sites.caller(), label, State.OPEN)
+        pool.serve(buffer._allocation, OutOfMemoryError)
+    else:
+        pool.reopen(buffer._allocation, nbytes, queue, label, OutOfMemoryError)
     if capture is not None:
         buffer._allocation.move_to(capture)
-    if buffer._allocation.guards is not None:
+    if unlikely(buffer._allocation.guards is not None):
         buffer._allocation.guards.describe(buffer._shape_tuple(), dtype)
     return buffer
 
 
+cdef inline int _check_type(buffer) except -1:
+    if not is_light(buffer) and not isinstance(buffer, BufferBase):
+        raise TypeError(f"a buffer's method was called on a {type(buffer).__name__}.")
+    return 0
+
+
+@cython.nonecheck(False)
 cdef object _enter(buffer):
-    (<BufferBase?>buffer).check_open()
+    _check_type(buffer)
+    (<BufferBase>buffer).check_open()
     return buffer
 
 
+@cython.nonecheck(False)
 cdef object _exit(buffer):
-    return (<BufferBase?>buffer).close_from_caller()
+    _check_type(buffer)
+    (<BufferBase>buffer).close_from_caller()
 
 
 cdef _closed_view_error(Allocation allocation):
@@ -108,14 +159,10 @@ cdef class BufferBase:
     __exit__ = light_method("__exit__", _exit, 3)
 
     def __dealloc__(self):
-        if self._is_view:
+        if unlikely(self._is_view):
             self._drop_base()
         elif self._allocation is not None:
-            if self._allocation.state == State.OPEN:
-                # If an array shares the handle, the memory is the array's from here on. If not, it is freed.
-                self._revocable = None
-                if self._allocation.state == State.OPEN:
-                    self._allocation.owner_died()
+            _let_go(self)
             self._allocation.offer_for_reuse()
 
     @cython.final
@@ -153,12 +200,12 @@ cdef class BufferBase:
         self.close_from_caller()
 
     @cython.final
-    cdef close_from_caller(self):
-        if self._is_view:
+    cdef inline int close_from_caller(self) except -1:
+        if unlikely(self._is_view):
             self._drop_base()
         else:
-            self._allocation.close(calling_site(self._allocation.pool.process.sites))
-        if self._allocation.guards is not None:
+            self._allocation.close_from_caller()
+        if unlikely(self._allocation.guards is not None):
             _raise_damage(self._allocation)
 
     def detach(self):
@@ -177,10 +224,12 @@ cdef class BufferBase:
         self.check_open()
 
     @cython.final
-    cdef int check_open(self) except -1:
+    cdef inline int check_open(self) except -1:
         if self._is_view and self._base == NULL:
             raise _closed_view_error(self._allocation)
-        return self._allocation.check_open()
+        if unlikely(self._allocation.state != State.OPEN or self._allocation.pool.process.forked):
+            self._allocation.check_open()  # It raises. Testing first saves a call into another module.
+        return 0
 
     @property
     def _pool(self):

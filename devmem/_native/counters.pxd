@@ -1,4 +1,5 @@
 cimport cython
+from cpython.ref cimport PyObject
 from libc.stdint cimport int64_t
 
 from .link cimport Link
@@ -19,6 +20,10 @@ cdef class ProcessTotals:
     cdef Link gauges
     cdef Link externals
     cdef int observe(self, StackTotals stack) except -1
+
+    cdef inline void note_peak(self) noexcept:
+        self.peak = max(self.peak, self.in_use)
+        self.high = max(self.high, self.in_use + self.external)
 
 
 cdef class DeviceTotals:
@@ -41,46 +46,36 @@ cdef class SiteTotals:
     cdef public bint forgotten
     cdef Link link
 
+    cdef inline void count_in_use(self, int64_t count, int64_t nbytes) noexcept:
+        self.count += count
+        self.nbytes += nbytes
+        self.device.in_use += nbytes
+        self.device.process.in_use += 0 if self.device.on_host else nbytes
+        if count > 0:
+            self.device.peak = max(self.device.peak, self.device.in_use)
+            self.device.process.note_peak()
 
-cdef inline bint is_row_for(SiteTotals row, DeviceTotals device, CallSite site, label) noexcept:
-    if row is None or row is not site.totals:
-        return False
-    return row.device is device and row.label is label and not row.forgotten
+    cdef inline void count_retained(self, int64_t count, int64_t nbytes) noexcept:
+        self.retained_count += count
+        self.retained_bytes += nbytes
+
+    cdef inline void count_external(self, int64_t count, int64_t nbytes) noexcept:
+        self.count += count
+        self.nbytes += nbytes
+        self.external_count += count
+        self.external_bytes += nbytes
+        self.device.external += nbytes
+        self.device.process.external += nbytes
+        self.device.process.note_peak()
+
+    cdef inline bint is_for(self, PyObject *device, label) noexcept:
+        # A raw pointer to the DeviceTotals spares the caller a reference count.
+        return <PyObject *>self.device == device and self.label is label and not self.forgotten
 
 
 cdef inline SiteTotals totals_for(DeviceTotals device, CallSite site, label):
     """The row for an allocation. A site remembers its last, so a loop asks the Python layer only once."""
     cdef SiteTotals row = <SiteTotals>site.totals
-    if not is_row_for(row, device, site, label):
+    if row is None or not row.is_for(<PyObject *>device, label):
         row = site.totals = device.site_totals(site, label)
     return row
-
-
-cdef inline void count_in_use(SiteTotals row, int64_t count, int64_t nbytes) noexcept:
-    row.count += count
-    row.nbytes += nbytes
-    row.device.in_use += nbytes
-    row.device.process.in_use += 0 if row.device.on_host else nbytes
-    if count > 0:
-        row.device.peak = max(row.device.peak, row.device.in_use)
-        _note_peak(row.device.process)
-
-
-cdef inline void count_retained(SiteTotals row, int64_t count, int64_t nbytes) noexcept:
-    row.retained_count += count
-    row.retained_bytes += nbytes
-
-
-cdef inline void count_external(SiteTotals row, int64_t count, int64_t nbytes) noexcept:
-    row.count += count
-    row.nbytes += nbytes
-    row.external_count += count
-    row.external_bytes += nbytes
-    row.device.external += nbytes
-    row.device.process.external += nbytes
-    _note_peak(row.device.process)
-
-
-cdef inline void _note_peak(ProcessTotals process) noexcept:
-    process.peak = max(process.peak, process.in_use)
-    process.high = max(process.high, process.in_use + process.external)

@@ -13,12 +13,12 @@ static inline size_t instruction_of(PyFrameObject *frame) {
 
 #if PY_VERSION_HEX < 0x030E0000
 // The public way to the innermost frame makes a frame object, anew for each run of the calling function.
-// The interpreter's own record has the address ready. It is only ever compared with a result of
-// `instruction_of`, so a record that is not a real call matches nothing.
-#ifndef Py_BUILD_CORE
+// The interpreter's own record has the address ready, so this reads it where its layout is known. The result
+// is only ever compared with those of `instruction_of`. If none is equal, the caller takes the public way.
+#pragma push_macro("Py_BUILD_CORE")
 #define Py_BUILD_CORE 1
-#endif
 #include <internal/pycore_frame.h>
+#pragma pop_macro("Py_BUILD_CORE")
 
 static inline size_t calling_instruction() {
 #if PY_VERSION_HEX < 0x030D0000

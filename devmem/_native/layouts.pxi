@@ -2,6 +2,21 @@
 # buffer.pyx includes this file, so that these steps are inlined.
 
 
+cdef extern from *:
+    """
+    static inline long long small_int(PyObject *number) {
+    #if PY_VERSION_HEX >= 0x030C0000
+        PyLongObject *digits = (PyLongObject *)number;
+        if (PyUnstable_Long_IsCompact(digits)) return PyUnstable_Long_CompactValue(digits);
+    #endif
+        int overflow;
+        return PyLong_AsLongLongAndOverflow(number, &overflow);
+    }
+    """
+    long long small_int(PyObject *number)  # -1 if it is too large.
+    bint PyLong_CheckExact(PyObject *value)
+
+
 cdef enum:
     PLAIN_COUNT = 1 << 30  # So many elements of any number type are too few to need a check.
 
@@ -39,21 +54,19 @@ cdef inline _NumberType _number_type(dtype):
     return <_NumberType>found
 
 
-cdef inline long long _length(dimension) except -2:
-    cdef int overflow
-    if type(dimension) is not int:
-        return -1
-    cdef long long length = PyLong_AsLongLongAndOverflow(dimension, &overflow)
+cdef inline long long _length(PyObject *dimension) noexcept:
+    cdef long long length = small_int(dimension) if PyLong_CheckExact(dimension) else -1
     return length if 0 <= length <= PLAIN_COUNT else -1
 
 
-cdef inline long long _element_count(shape) except -2:
+cdef inline long long _element_count(shape) noexcept:
     """-1 unless `shape` is a modest one of Python integers."""
     cdef long long count = 1, length
     if type(shape) is not tuple:
-        return _length(shape)
-    for dimension in <tuple>shape:
-        length = _length(dimension)
+        return _length(<PyObject *>shape)
+    cdef Py_ssize_t axis
+    for axis in range(PyTuple_GET_SIZE(shape)):
+        length = _length(PyTuple_GET_ITEM(shape, axis))
         count *= length
         if length < 0 or count > PLAIN_COUNT:
             return -1

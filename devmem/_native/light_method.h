@@ -10,6 +10,8 @@
 
 #include <cstddef>
 
+#include "refcount.h"
+
 struct LightMethod {
     PyObject_HEAD
     vectorcallfunc call;
@@ -32,12 +34,11 @@ static PyObject *light_method_call(PyObject *object, PyObject *const *args, size
     return method->function(method->self ? method->self : args[0]);
 }
 
-static PyObject *light_method_make(
+static inline PyObject *light_method_make(
     const char *name, PyObject *(*function)(PyObject *), Py_ssize_t argument_count, PyObject *self) {
     LightMethod *method;
     if (spare_method_count) {
-        method = spare_methods[--spare_method_count];
-        PyObject_Init((PyObject *)method, &light_method_type);
+        method = (LightMethod *)revive((PyObject *)spare_methods[--spare_method_count]);
     } else if (!(method = PyObject_New(LightMethod, &light_method_type))) {
         return nullptr;
     }
@@ -45,7 +46,7 @@ static PyObject *light_method_make(
     method->function = function;
     method->argument_count = argument_count;
     method->name = name;
-    method->self = Py_XNewRef(self);
+    method->self = self ? Py_NewRef(self) : nullptr;
     return (PyObject *)method;
 }
 

@@ -10,3 +10,4 @@ cdef class Routes:
     cdef dict _by_queue
     cdef object _entered, _search
     cpdef TrackedPool pool_for(self, queue)
+    cdef TrackedPool _search_and_remember(self, queue)

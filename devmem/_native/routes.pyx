@@ -15,6 +15,11 @@ def note_entry():
     _is_any_entered = True
 
 
+cdef inline bint _serves(TrackedPool pool, queue) except -1:
+    # An id may have passed to a new queue, so the pool must also know the queue, which it keeps alive.
+    return pool.is_current() and (queue is None or pool.knows(queue))
+
+
 @cython.final
 cdef class Routes:
     """`search(queue)` gives the pool the slow way.
@@ -33,29 +38,28 @@ cdef class Routes:
         self._by_queue = {}
 
     cpdef TrackedPool pool_for(self, queue):
-        cdef tuple stack = get_value(self._entered) if _is_any_entered else ()
-        cdef size_t queue_id = <size_t><void *>queue
         cdef TrackedPool pool
-        if stack:
+        if _is_any_entered and (stack := <tuple>get_value(self._entered)):
             pool = (<tuple>stack[len(stack) - 1])[0]
-        elif queue is None:
+            return pool if _serves(pool, queue) else self._search(queue)
+        if queue is None:
             pool = self._default
-        elif queue_id == self._last_queue_id and self._last is not None:
+        elif <size_t><void *>queue == self._last_queue_id and self._last is not None:
             pool = self._last
         else:
-            pool = self._by_queue.get(queue_id)
-            self._last, self._last_queue_id = pool, queue_id
-        # An id may have passed to a new queue, so the pool must also know the queue, which it keeps alive.
-        if pool is not None and pool.is_current() and (queue is None or pool.knows(queue)):
+            pool = self._by_queue.get(<size_t><void *>queue)
+            self._last, self._last_queue_id = pool, <size_t><void *>queue
+        if pool is not None and _serves(pool, queue):
             return pool
-        pool = self._search(queue)
-        if stack:
-            return pool
+        return self._search_and_remember(queue)
+
+    cdef TrackedPool _search_and_remember(self, queue):
+        cdef TrackedPool pool = self._search(queue)
         if queue is None:
             self._default = pool
         else:
             if len(self._by_queue) >= MAX_QUEUES:
                 self._by_queue.clear()
-            self._by_queue[queue_id] = pool
+            self._by_queue[<size_t><void *>queue] = pool
             self._last = None
         return pool

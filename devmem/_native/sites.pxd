@@ -1,5 +1,4 @@
 cimport cython
-from cpython.ref cimport PyObject
 
 
 # Every compiled module that allocates imports this file, directly or not.
@@ -26,11 +25,6 @@ cdef extern from *:
 
 cdef extern from "instruction.h":
     size_t calling_instruction()
-    PyObject *item_at "PyList_GET_ITEM"(PyObject *items, Py_ssize_t index)
-
-
-cdef enum:
-    SLOTS = 4096
 
 
 cpdef enum Origin:
@@ -50,6 +44,10 @@ cdef class CallSite:
     cdef size_t instruction
     cdef object totals  # The SiteTotals of the last allocation made here.
 
+    cdef inline bint is_calling(self) noexcept:
+        """Whether the innermost Python frame is at this call."""
+        return self.instruction == calling_instruction()
+
 
 @cython.final
 cdef class SiteFinder:
@@ -60,16 +58,3 @@ cdef class SiteFinder:
     cpdef CallSite user(self)
     cdef CallSite site_of(self, frame)
     cdef CallSite _search(self, int wanted)
-
-
-cdef inline size_t slot_of(size_t instruction) noexcept:
-    return instruction // 2 % SLOTS  # An instruction has two bytes.
-
-
-cdef inline CallSite calling_site(SiteFinder sites):
-    """`sites.caller()`, which other modules can inline."""
-    cdef size_t instruction = calling_instruction()
-    cdef PyObject *site = item_at(<PyObject *>sites._cache, slot_of(instruction))
-    if (<CallSite>site).instruction == instruction and (<CallSite>site).origin != Origin.DEVMEM:
-        return <CallSite>site
-    return sites._search(Origin.PLUMBING)

@@ -13,6 +13,10 @@ cdef extern from "instruction.h":
     size_t instruction_of(PyFrameObject *frame)
 
 
+cdef enum:
+    SLOTS = 4096
+
+
 def describe(file, line, function):
     """Write ``file:line in function``, relative to the working directory where that is shorter."""
     with suppress(OSError):  # The working directory was deleted.
@@ -32,6 +36,10 @@ cdef class CallSite:
         return describe(*self.key)
 
 
+cdef inline size_t _slot(size_t instruction) noexcept:
+    return instruction // 2 % SLOTS  # An instruction has two bytes.
+
+
 @cython.final
 cdef class SiteFinder:
     """`origin_of(file)` says whose code a file is."""
@@ -44,7 +52,11 @@ cdef class SiteFinder:
 
     cpdef CallSite caller(self):
         """The nearest line outside devmem."""
-        return calling_site(self)
+        cdef size_t instruction = calling_instruction()
+        cdef CallSite site = <CallSite>self._cache[_slot(instruction)]
+        if site.instruction == instruction and site.origin != Origin.DEVMEM:
+            return site
+        return self._search(Origin.PLUMBING)
 
     cpdef CallSite user(self):
         """The nearest line outside the standard library and installed packages, or else the next best."""
@@ -63,13 +75,13 @@ cdef class SiteFinder:
 
     cdef CallSite site_of(self, frame):
         cdef size_t instruction = instruction_of(<PyFrameObject *>frame)
-        cdef CallSite site = <CallSite>item_at(<PyObject *>self._cache, slot_of(instruction))
+        cdef CallSite site = <CallSite>self._cache[_slot(instruction)]
         if site.instruction != instruction:
             site = CallSite()
             site.code, site.offset, site.instruction = frame.f_code, frame.f_lasti, instruction
             site.key = (site.code.co_filename, frame.f_lineno or 0, site.code.co_name)
             site.origin = self._origin_of(site.key[0])
-            self._cache[slot_of(instruction)] = site
+            self._cache[_slot(instruction)] = site
         return site
 
     cdef CallSite _search(self, int wanted):

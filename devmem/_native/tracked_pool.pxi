@@ -71,46 +71,67 @@ cdef class TrackedPool(BlockPool):
 
     cdef Allocation request(self, size_t nbytes, queue, CallSite site, label, State state):
         """A new allocation for `queue`, or for the default queue, that will enter `state` once served."""
-        cdef FreeList own
-        cdef bint is_default = queue is None
-        if self.process.forked:
-            raise fork_error()
-        if queue is not None:
-            own = self.known_list(queue)
-        elif self.current_queue is None:
-            own = self.default_list
-        else:
-            queue = self.current_queue(self.device_index)
-            own = self.known_list(queue)
-        if own is None:
-            own = self.find_free_list(queue)
-        # The usual request skips even the probe: it is for CuPy's default stream, which cannot capture.
-        # PyTorch has a current stream of its own, so with PyTorch every request is probed.
-        if self.capture_probe is not None and (own.may_capture or not is_default or "torch" in _modules):
-            if self.capture_probe(self.device_index, queue, is_default):
-                self.refuse_in_capture(own)
         cdef Allocation allocation = _blank_allocation()
-        # A reused allocation has most of these already, and an assignment costs two reference counts.
-        if allocation.pool is not self:
-            allocation.pool = self
         if allocation.site is not site:
             allocation.site = site
-        if allocation.label is not label:
-            allocation.label = label
-        if queue is not None:
-            allocation.queue = queue
-        if not is_row_for(allocation.totals, self.totals, site, label):
-            allocation.totals = totals_for(self.totals, site, label)
-        allocation.free_list, allocation.nbytes, allocation.first_state = own, nbytes, state
-        if self.process.stacks is not None:
-            allocation.stack_totals = self.process.stacks.current(site, self.totals)
-        elif allocation.stack_totals is not None:
-            allocation.stack_totals = None
-        if self.process.capture_stack is not None:
-            allocation.stack = self.process.capture_stack()
+        self._fill(allocation, nbytes, queue, label, state)
         return allocation
 
-    cdef int serve(self, Allocation allocation, error) except -1:
+    @cython.final
+    cdef int reopen(self, Allocation allocation, size_t nbytes, queue, label, error) except -1:
+        """`request` and `serve` for the calling line, in the reusable allocation of a spare buffer."""
+        if unlikely(not allocation.site.is_calling()):
+            allocation.site = self.process.sites.caller()
+        self._fill(allocation, nbytes, queue, label, State.OPEN)
+        return self.serve(allocation, error)
+
+    @cython.final
+    cdef inline int _fill(self, Allocation allocation, size_t nbytes, queue, label, State state) except -1:
+        """Write a request into a blank or reusable allocation, whose `site` is set."""
+        allocation.state, allocation.first_state = State.NEW, state
+        allocation.nbytes, allocation.exposed = nbytes, False
+        if self.process.forked:
+            raise fork_error()
+        if queue is None and self.current_queue is not None:
+            self._set_queue(allocation, self.current_queue(self.device_index), True)
+        else:
+            self._set_queue(allocation, queue, queue is None)
+        # A reused allocation has most of these already, and an assignment costs two reference counts.
+        if unlikely(allocation.pool is not self):
+            allocation.pool = self
+        if unlikely(allocation.label is not label):
+            allocation.label = label
+        cdef bint is_sites_row = allocation.totals is not None and allocation.totals is allocation.site.totals
+        if unlikely(not (is_sites_row and allocation.totals.is_for(<PyObject *>self.totals, label))):
+            allocation.totals = totals_for(self.totals, allocation.site, label)
+        if unlikely(self.process.stacks is not None):
+            allocation.stack_totals = self.process.stacks.current(allocation.site, self.totals)
+        elif unlikely(allocation.stack_totals is not None):
+            allocation.stack_totals = None
+        if unlikely(self.process.capture_stack is not None):
+            allocation.stack = self.process.capture_stack()
+        return 0
+
+    @cython.final
+    cdef inline int _set_queue(self, Allocation allocation, queue, bint is_default) except -1:
+        """Find the queue's free list, and raise if a CUDA graph is being captured there."""
+        if queue is None:
+            allocation.free_list = self.default_list
+        else:
+            allocation.free_list = self.known_list(queue)
+            allocation.queue = queue
+        if unlikely(allocation.free_list is None):
+            allocation.free_list = self.find_free_list(queue)
+        # The usual request skips even the probe: it is for CuPy's default stream, which cannot capture.
+        # PyTorch has a current stream of its own, so with PyTorch every request is probed.
+        if self.capture_probe is not None:
+            if allocation.free_list.may_capture or not is_default or "torch" in _modules:
+                if self.capture_probe(self.device_index, queue, is_default):
+                    self.refuse_in_capture(allocation.free_list)
+        return 0
+
+    @cython.final
+    cdef inline int serve(self, Allocation allocation, error) except -1:
         """Give a new allocation its block, or raise `error`."""
         cdef size_t size = self._size_for(allocation)
         cdef bint is_guarded = self.process.sanitizer is not None and size != 0 and not self.totals.on_host
@@ -201,7 +222,7 @@ cdef class TrackedPool(BlockPool):
         if served:
             allocation.block = block
             _put_on_the_books(allocation, &self.members, allocation.first_state)
-            count_in_use(allocation.totals, 1, allocation.nbytes)
+            allocation.totals.count_in_use(1, allocation.nbytes)
         if self.stale_views:
             self.drop_stale_views()
         return served

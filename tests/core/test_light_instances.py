@@ -1,9 +1,10 @@
-"""The memory of a dead `Buffer` object is reused. A program must not be able to tell."""
+"""A dead `Buffer` object is reused, with its fields. A program must not be able to tell."""
 
 import gc
 import sys
 import weakref
 
+import numpy as np
 import pytest
 
 import devmem
@@ -22,6 +23,63 @@ def test_a_dead_buffer_does_not_come_back_as_the_next_one():
         assert [each() for each in references] == [None, None]
         assert (first.shape, first.label, first.closed) == ((3,), None, False)
         assert (second.shape, weakref.getweakrefs(second)) == ((5,), [])
+
+
+def test_a_request_inherits_nothing_from_the_buffer_before_it():
+    def make(pool, shape, dtype, label):
+        return pool.alloc(shape, dtype, label=label)
+
+    with devmem.Pool() as first, devmem.Pool() as second:
+        requests = [
+            (first, (6,), "f4", "a"),
+            (first, (6,), "f4", "b"),
+            (first, (6,), "i2", "b"),
+            (first, (2, 3), "i2", None),
+            (second, (2, 3), "i2", None),
+        ]
+        for pool, shape, dtype, label in requests * 2:
+            values = np.arange(6, dtype=dtype).reshape(shape)
+            with make(pool, shape, dtype, label) as buffer:
+                buffer.set(values)
+                assert buffer.get().tobytes() == values.tobytes()
+                assert (buffer.shape, buffer.dtype, buffer._pool) == (shape, dtype, pool._inner)
+                sites = devmem.snapshot().sites
+                assert [(each.label, each.live_bytes) for each in sites] == [(label, values.nbytes)]
+            del buffer
+
+
+def test_each_buffer_names_its_own_lines():
+    # Files that differ only in name and spacing have the same bytecode, and may come to share an address.
+    for number in list(range(4)) * 3:
+        source = "\n" * number + "buffer = devmem.alloc(8)\nbuffer.close()\nbuffer.get()"
+        expected = f"f{number}.py:{number + 1} .*f{number}.py:{number + 2} "
+        names = {"devmem": devmem}
+        with pytest.raises(devmem.ReleasedError, match=expected):
+            exec(compile(source, f"f{number}.py", "exec"), names)
+        names.clear()
+
+
+def test_an_open_buffer_that_dies_during_an_exception_leaves_it_alone():
+    with pytest.warns(ResourceWarning), pytest.raises(ZeroDivisionError):
+        print(devmem.alloc(8), 1 / 0)
+    assert devmem.snapshot().live_bytes == 0
+
+
+def test_dead_buffers_keep_no_closed_context_alive():
+    context = weakref.ref(devmem.context())
+    early, late = [devmem.alloc(8) for _ in range(4)], devmem.alloc(8)
+    devmem.close(early)
+    del early
+    devmem.release_all()
+    del late
+    gc.collect()
+    assert context() is None
+
+
+@pytest.mark.parametrize("call", [("__enter__",), ("__exit__", None, None, None)])
+def test_with_refuses_an_object_that_is_no_buffer(call):
+    with pytest.raises(TypeError, match="called on a str"):
+        getattr(devmem.Buffer, call[0])("text", *call[1:])
 
 
 def test_the_collector_sees_live_buffers_and_no_dead_ones():
