@@ -30,6 +30,15 @@ def alloc_and_close(peer):
         yield work, peer.pool_name, *compare(work, peer.alloc_and_free, number=5000, repeat=201, names=names)
 
 
+def alloc_in_blocks(peer):
+    """These read a context variable, as every allocation in the process does from then on."""
+    names, work = {"devmem": devmem, "pool": peer.pool}, "with devmem.alloc(4096): pass"
+    for name, block in (("a scope", devmem.scope), ("a pool's with", devmem.Pool)):
+        with block():
+            times = compare(work, peer.alloc_and_free, number=5000, repeat=201, names=names)
+        yield f"alloc(4096) inside {name}", peer.pool_name, *times
+
+
 def _allocating_from(peer, allocator):
     """CuPy's results come from its current allocator; PyOpenCL's from their operand's."""
     return peer.cupy.cuda.using_allocator(allocator) if hasattr(peer, "cupy") else contextlib.nullcontext()
@@ -275,6 +284,7 @@ BENCHMARKS = (
     many_live_buffers,
     fresh_large_buffer,
     varied_sizes,
+    alloc_in_blocks,
     changing_queues,
     keeping,
     eight_threads,
