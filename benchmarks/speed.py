@@ -31,7 +31,7 @@ def alloc_and_close(peer):
 
 
 def alloc_in_blocks(peer):
-    """These read a context variable, as every allocation in the process does from then on."""
+    """Run this after `alloc_and_close`: once a scope or pool is entered, each allocation looks for one."""
     names, work = {"devmem": devmem, "pool": peer.pool}, "with devmem.alloc(4096): pass"
     for name, block in (("a scope", devmem.scope), ("a pool's with", devmem.Pool)):
         with block():

@@ -108,7 +108,7 @@ cdef class Allocation:
             return False
         if self.pool is not None and not self.pool.caching:  # As a spare it would keep a finished pool alive.
             return False
-        # A new request does not reset these.
+        # A new request would inherit these fields, so they must be empty.
         return self.stack is None and self.advice is None and self.last_transfer is None and not self.padding
 
     cpdef int check_open(self) except -1

@@ -53,7 +53,7 @@ def light_instances(type kind not None):
 
 
 def drop_spares():
-    """Let go of the dead buffers and allocation that were kept for reuse, as each refers to its last pool."""
+    """Free the objects that were kept for reuse. Each keeps the pool that it last came from alive."""
     drop_spare_instances()
     drop_spare_allocation()
 
@@ -63,7 +63,8 @@ cdef bint _retire(dead) noexcept:
     """End a dead buffer's hold on its memory, and say whether the object can be kept as a spare."""
     if (<BufferBase>dead)._is_view or (<BufferBase>dead)._allocation is None:
         return False
-    # Freeing an open buffer can run Python. Only `__dealloc__` sets aside an exception that is in flight.
+    # Freeing an open buffer can run Python, which is unsafe while an exception is being raised. Leave that
+    # case to `__dealloc__`, which saves the exception first.
     if (<BufferBase>dead)._allocation.state == State.OPEN and PyErr_Occurred():
         return False
     _let_go(<BufferBase>dead)

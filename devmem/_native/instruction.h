@@ -12,9 +12,9 @@ static inline size_t instruction_of(PyFrameObject *frame) {
 }
 
 #if PY_VERSION_HEX < 0x030E0000
-// The public way to the innermost frame makes a frame object, anew for each run of the calling function.
-// The interpreter's own record has the address ready, so this reads it where its layout is known. The result
-// is only ever compared with those of `instruction_of`. If none is equal, the caller takes the public way.
+// PyEval_GetFrame makes a new frame object for each run of the calling function, which is slow. So on these
+// versions the address is read from the interpreter's internal frame. It serves only as a key to cached call
+// sites. When it matches none, `SiteFinder` searches the frames through the public API.
 #pragma push_macro("Py_BUILD_CORE")
 #define Py_BUILD_CORE 1
 #include <internal/pycore_frame.h>

@@ -27,7 +27,8 @@ static inline PyObject *light_instance(PyObject *kind, PyObject *no_arguments) {
     return instance;
 }
 
-static inline bool can_be_spare(PyObject *dead) {
+// Ends the life of an instance that might become a spare, and says whether to keep it.
+static inline bool retire_as_spare(PyObject *dead) {
     // CYTHON_USE_FREELISTS is off under AddressSanitizer, which must see every free.
     if (!CYTHON_USE_FREELISTS || !is_light(dead)) return false;
     PyObject *weak_references = *(PyObject **)((char *)dead + light_class->tp_weaklistoffset);
@@ -42,7 +43,7 @@ static inline bool can_be_spare(PyObject *dead) {
 static void light_instance_dealloc(PyObject *instance) {
     PyTypeObject *type = Py_TYPE(instance);
     PyObject_GC_UnTrack(instance);
-    if (can_be_spare(instance)) {
+    if (retire_as_spare(instance)) {
         spare_instances[spare_instance_count++] = instance;
     } else {
         light_class->tp_base->tp_dealloc(instance);
@@ -55,8 +56,8 @@ static void drop_spare_instances() {
 }
 
 // It serves one class, which has no instance yet, and whose compiled base has a `__weakref__` field.
-// `retire` ends a dead instance's life, and says whether its fields can serve again. If it does not become
-// a spare, the base's destructor follows.
+// `retire` ends an instance's life, and says whether its fields can serve again. The base's destructor then
+// runs on each instance that is not kept, so it must be safe after `retire`.
 static int use_light_instances(PyTypeObject *type, int (*retire)(PyObject *)) {
     bool adds_state = type->tp_basicsize != type->tp_base->tp_basicsize || type->tp_dictoffset;
     if (light_class || adds_state || type->tp_finalize || !PyType_IS_GC(type)) {

@@ -1,6 +1,6 @@
 // Python 3.12 and 3.13 raise a reference count with a 32-bit write, and lower it with a 64-bit read. A CPU
 // cannot forward the one to the other, so each such pair stalls, and an allocation has dozens of them.
-// There, these do the same work with a full-width write.
+// On those versions, this file redefines Py_INCREF and Py_NewRef to write all 64 bits.
 #pragma once
 
 #include <Python.h>

@@ -26,9 +26,6 @@ def test_a_dead_buffer_does_not_come_back_as_the_next_one():
 
 
 def test_a_request_inherits_nothing_from_the_buffer_before_it():
-    def make(pool, shape, dtype, label):
-        return pool.alloc(shape, dtype, label=label)
-
     with devmem.Pool() as first, devmem.Pool() as second:
         requests = [
             (first, (6,), "f4", "a"),
@@ -39,7 +36,7 @@ def test_a_request_inherits_nothing_from_the_buffer_before_it():
         ]
         for pool, shape, dtype, label in requests * 2:
             values = np.arange(6, dtype=dtype).reshape(shape)
-            with make(pool, shape, dtype, label) as buffer:
+            with pool.alloc(shape, dtype, label=label) as buffer:
                 buffer.set(values)
                 assert buffer.get().tobytes() == values.tobytes()
                 assert (buffer.shape, buffer.dtype, buffer._pool) == (shape, dtype, pool._inner)

@@ -125,9 +125,8 @@ def test_a_driver_that_refuses_the_image_is_explained(image_over, monkeypatch):
     queue = devmem.context().queue
     if not images._is_pocl_on_the_cpu(queue.context):
         pytest.skip("only PoCL is known to refuse an image over a sub-buffer")
-    monkeypatch.setattr(
-        images, "_is_pocl_on_the_cpu", lambda context: False
-    )  # Leaves the sub-buffer as it is.
+    # Without the second buffer that devmem makes for PoCL, the driver sees the sub-buffer.
+    monkeypatch.setattr(images, "_is_pocl_on_the_cpu", lambda context: False)
     with devmem.install(pool=True):
         array = cl_array.to_device(queue, np.ones(COUNT, np.float32))
         with pytest.raises(cl.LogicError, match=r"INVALID_MEM_OBJECT(?s:.*)sub-buffer.*ALLOC_HOST_PTR"):
