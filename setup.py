@@ -17,12 +17,6 @@ DIRECTIVES = {
     "unraisable_tracebacks": False,  # Python's own hook prints them.
     "wraparound": False,
 }
-# Cython's error handling makes a short function look long to GCC, which then ignores its `inline`.
-INLINING = [
-    "--param=max-inline-insns-single=3000",
-    "--param=large-function-growth=1000",
-    "--param=inline-unit-growth=300",
-]
 HEADERS = Path("devmem/_native")
 NO_COMPILER = """\
 devmem's core is compiled, and this machine has no working C++17 compiler with Python's headers ({error}).
@@ -43,7 +37,6 @@ class BuildCore(build_ext):
         flags = ["/std:c++17"] if self.compiler.compiler_type == "msvc" else ["-std=c++17"]
         if sys.platform == "linux":
             flags += ["-fno-plt", "-fvisibility-inlines-hidden"]  # An allocation is many short calls.
-            flags += INLINING
             flags += [] if self.debug else ["-g0"]
         self.check_compiler(flags)
         in_cpp = cythonize(self.extensions, build_dir="build/cpp", compiler_directives=DIRECTIVES, quiet=True)

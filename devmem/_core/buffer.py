@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, SupportsIndex, T
 
 import numpy as np
 
-from .._native.buffer import BufferBase, light_instances, new_buffer
+from .._native.buffer import BufferBase, new_buffer
 from . import device_arrays, ordering, transfers
 from .backend import DeviceArray
 from .casting import as_bytes, as_dtype, as_given
@@ -33,7 +33,6 @@ T = TypeVar("T", bound=np.generic)
 T_co = TypeVar("T_co", bound=np.generic, covariant=True)
 
 
-@light_instances
 class Buffer(BufferBase, Generic[T_co]):
     """Typed device memory, owned by whoever closes it: a ``with`` block, a scope, a record or a pool.
 

@@ -16,8 +16,7 @@ segment from going back to the driver. When nothing fits, `CachingPool.refill` t
    On CUDA it takes whole pages of the driver's, unless there is a limit.
    If that would take the pool above its *ceiling*, 1.15 times its peak use, idle segments go back first,
    smallest first. A segment that went back once and was needed again is *recurring*. It is split or kept, and
-   not given back a second time, so that a loop does not fetch it on every turn. When no other queue holds
-   a free block, `BlockPool.take_recurring` can make that split without calling `refill`.
+   not given back a second time, so that a loop does not fetch it on every turn.
 
 If the limit or the driver refuses the new segment, any free block will do, wherever it lies. Failing that,
 the pool waits for the device, then empties every cache on it, then runs the cycle collector. It tries again
@@ -33,7 +32,6 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Protocol
 
 from .._native.block_pool import Segment
-from .._native.buffer import drop_spares
 from . import holds, ordering, sizes
 from .backend import TooLargeError
 from .errors import CaptureError
@@ -321,7 +319,6 @@ class CachingPool(QueuedPool):
         """Give back each segment as soon as it is idle."""
         if not ledger.forked:
             self.caching = False
-            drop_spares()
             self.drop_idle()
 
     def is_winding_down(self) -> bool:

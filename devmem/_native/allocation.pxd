@@ -1,5 +1,5 @@
 cimport cython
-from cpython.ref cimport Py_REFCNT, PyObject
+from cpython.ref cimport PyObject
 
 from .block_pool cimport Block, BlockPool, FreeList, Segment
 from .counters cimport ProcessTotals, SiteTotals
@@ -59,15 +59,10 @@ cdef class TrackedPool(BlockPool):
     cdef FreeList known_list(self, queue)
     cdef Allocation request(self, size_t nbytes, queue, CallSite site, label, State state)
     @cython.final
-    cdef int reopen(self, Allocation allocation, size_t nbytes, queue, label, error) except -1
-    @cython.final
-    cdef inline int _fill(self, Allocation allocation, size_t nbytes, queue, label, State state) except -1
-    @cython.final
     cdef inline int _set_queue(self, Allocation allocation, queue, bint is_default) except -1
     @cython.final
     cdef inline int serve(self, Allocation allocation, error) except -1
     cdef int _serve_slowly(self, Allocation allocation, error, bint is_guarded, bint served) except -1
-    cdef bint _take_recurring(self, Allocation allocation) except -1
     @cython.final
     cdef inline size_t _size_for(self, Allocation allocation) except? 0
     @cython.final
@@ -76,7 +71,6 @@ cdef class TrackedPool(BlockPool):
 
 @cython.final
 @cython.no_gc
-@cython.freelist(64)
 cdef class Allocation:
     cdef readonly State state
     cdef readonly size_t nbytes
@@ -102,26 +96,14 @@ cdef class Allocation:
     cdef PyObject *_keepalive
     cdef PyObject *_revocable
 
-    cdef inline bint is_reusable(self) noexcept:
-        """Whether this object can serve another request once its holder, which is dying, has gone."""
-        if self.state != State.FREED or Py_REFCNT(self) != 1:
-            return False
-        if self.pool is not None and not self.pool.caching:  # As a spare it would keep a finished pool alive.
-            return False
-        # A new request would inherit these fields, so they must be empty.
-        return self.stack is None and self.advice is None and self.last_transfer is None and not self.padding
-
     cpdef int check_open(self) except -1
     cpdef int close(self, CallSite site) except -1
-    cdef int close_from_caller(self) except -1
     cpdef int check_guards(self) except -1
     cpdef int move_to(self, AllocationList scope) except -1
     cpdef RevocableHandle revocable(self, handle)
     cdef Keepalive keepalive(self)
     cdef void end_external(self) noexcept
-    cdef void offer_for_reuse(self) noexcept
     cdef int owner_died(self) except -1
-    cdef inline int _close(self, CallSite site) except -1
     cdef inline int _let_go(self, CallSite closed_at) except -1
     cdef int _let_go_on_current_queue(self, CallSite closed_at) except -1
     cdef int _note_current_queue(self) except -1
@@ -131,7 +113,6 @@ cdef class Allocation:
 
 @cython.final
 @cython.no_gc
-@cython.freelist(64)
 cdef class Keepalive:
     cdef readonly Allocation allocation
 
@@ -145,5 +126,4 @@ cdef class RevocableHandle:
     cpdef get(self)
 
 
-cdef void drop_spare_allocation() noexcept
 cpdef Keepalive track_external(totals, size_t nbytes, size_t address=*)

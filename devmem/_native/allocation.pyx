@@ -14,7 +14,6 @@ from libc.stdint cimport SIZE_MAX, uint64_t
 
 from .block_pool cimport Fit
 from .counters cimport DeviceTotals, totals_for
-from .hints cimport unlikely
 from .link cimport owners
 
 from .._core.errors import fork_error
@@ -32,22 +31,6 @@ cdef class AllocationList:
 
 cdef dict _modules = sys.modules
 cdef AllocationList _left_to_views = AllocationList()
-cdef PyObject *_spare = NULL  # A freed allocation that nothing else refers to.
-
-
-cdef inline Allocation _blank_allocation():
-    if _spare == NULL:
-        return Allocation.__new__(Allocation)
-    allocation = <Allocation>_spare
-    drop_spare_allocation()
-    return allocation
-
-
-cdef void drop_spare_allocation() noexcept:
-    global _spare
-    cdef PyObject *spare = _spare
-    _spare = NULL
-    Py_XDECREF(spare)
 
 
 include "tracked_pool.pxi"
@@ -59,13 +42,12 @@ cdef inline void _put_on_the_books(Allocation allocation, Link *members, State s
     allocation.state = state
     allocation._pool_link.owner = allocation._scope_link.owner = <void *>allocation
     members.append(allocation._pool_link)
-    if unlikely(allocation.stack_totals is not None):
+    if allocation.stack_totals is not None:
         allocation.stack_totals.add(allocation.nbytes, allocation.serial)
 
 
 @cython.final
 @cython.no_gc
-@cython.freelist(64)
 cdef class Allocation:
     """One request, and its hold on a block.
 
@@ -172,23 +154,14 @@ cdef class Allocation:
 
     cpdef int close(self, CallSite site) except -1:
         """Free the block, or retain it if a handle holds it. A buffer's revocable handle is revoked."""
-        self._close(site)
-
-    cdef inline int _close(self, CallSite site) except -1:
         if self.state == State.OPEN or self.state == State.HELD:
             self._let_go(site)
-            if unlikely(self.guards is not None and self.state == State.RETAINED):
+            if self.guards is not None and self.state == State.RETAINED:
                 self.pool.quarantine.inspect(self)
-
-    cdef int close_from_caller(self) except -1:
-        # A reused allocation was most likely closed at the same line before.
-        if self.closed_at is not None and self.closed_at.is_calling():
-            return self._close(self.closed_at)
-        return self.close(self.pool.process.sites.caller())
 
     def release(self):
         """Close it from the calling line, and revoke its arrays even where they are its owners."""
-        self.close_from_caller()
+        self.close(self.pool.process.sites.caller())
         if self._revocable != NULL and not self.pool.process.forked:
             _revoke(<RevocableHandle>self._revocable)
 
@@ -204,20 +177,13 @@ cdef class Allocation:
             if self.stack_totals is not None:
                 self.stack_totals.remove(self.nbytes, self.totals.device.process.collecting)
 
-    cdef void offer_for_reuse(self) noexcept:
-        """Called by a holder as it dies. If that was the last, the next request may get this object."""
-        global _spare
-        if _spare == NULL and self.is_reusable():
-            Py_INCREF(self)
-            _spare = <PyObject *>self
-
     cdef int owner_died(self) except -1:
         """Called when the buffer of an open allocation, or the last handle of any other, has died."""
         # At exit the memory goes with the process, and the modules of the Python layer may be gone.
         return 0 if Py_IsFinalizing() else self._let_go(None)
 
     cdef inline int _let_go(self, CallSite closed_at) except -1:
-        if unlikely(self.pool.process.forked):
+        if self.pool.process.forked:
             return 0
         if not self.exposed or self.pool.current_queue is None:
             return self._settle(closed_at)
@@ -249,9 +215,9 @@ cdef class Allocation:
         """Make the one change of state that follows from a close, or from a death if `closed_at` is None."""
         cdef State before = self.state
         cdef bint is_leak
-        if unlikely(before == State.FREED or (before == State.RETAINED and closed_at is not None)):
+        if before == State.FREED or (before == State.RETAINED and closed_at is not None):
             return 0  # Another thread was first.
-        if unlikely(closed_at is not self.closed_at and (closed_at is not None or before == State.OPEN)):
+        if closed_at is not None:
             self.closed_at = closed_at
         if self._keepalive == NULL:
             is_leak = before == State.OPEN and closed_at is None and self.scope is None
@@ -271,18 +237,18 @@ cdef class Allocation:
     cdef inline int _free(self, bint leaked, bint by_close) except -1:
         cdef bint is_unwanted, needs_policy = False
         cdef FreeList target = self.free_list
-        if unlikely(self.state == State.RETAINED):
+        if self.state == State.RETAINED:
             self.totals.count_retained(-1, -<long long>self.nbytes)
         self.totals.count_in_use(-1, -<long long>self.nbytes)
-        if unlikely(self.stack_totals is not None):
+        if self.stack_totals is not None:
             self.stack_totals.remove(self.nbytes, self.pool.process.collecting)
-        if unlikely(leaked):
+        if leaked:
             self.pool.totals.leaked_count += 1
         self.state, self.free_list = State.FREED, None
         self._pool_link.unlink()
         if self.scope is not None:
             self._scope_link.unlink()
-        if unlikely(self.guards is not None):  # It keeps its block until `end_quarantine`.
+        if self.guards is not None:  # It keeps its block until `end_quarantine`.
             self.pool.quarantined[self] = target
         elif self.block != NULL:
             self.pool.give_block(self.block, target)
@@ -290,24 +256,20 @@ cdef class Allocation:
             needs_policy = is_unwanted or not target.reusable
             self.block = NULL
         # The change is complete, so destructors may run from here on. A closed buffer must pin no queue.
-        if self.queue is not None:
-            self.queue = None
-        if self.scope is not None:
-            self.scope = None
+        self.queue = self.scope = None
         if self.pool.stale_views:
             self.pool.drop_stale_views()
-        if unlikely(needs_policy):
+        if needs_policy:
             self.pool.after_free(target)
-        if unlikely(self.guards is not None):
+        if self.guards is not None:
             self.pool.quarantine.admit(self, by_close)
-        if unlikely(leaked):
+        if leaked:
             self.pool.report_leak(self)
         return 0
 
 
 @cython.final
 @cython.no_gc
-@cython.freelist(64)
 cdef class Keepalive:
     """Holds an allocation's block for as long as it lives.
 
@@ -324,8 +286,6 @@ cdef class Keepalive:
             allocation.end_external()
         elif allocation.state == State.HELD or allocation.state == State.RETAINED:
             allocation.owner_died()
-        allocation = None
-        self.allocation.offer_for_reuse()
 
 
 @cython.final
@@ -358,7 +318,7 @@ cdef int _revoke(RevocableHandle revocable) except -1:
 cpdef Keepalive track_external(totals, size_t nbytes, size_t address=0):
     """Count an allocation that a library made by itself, for as long as the result lives."""
     cdef ProcessTotals process = (<DeviceTotals?>totals).process
-    cdef Allocation allocation = _blank_allocation()
+    cdef Allocation allocation = Allocation.__new__(Allocation)
     cdef StackTotals stack = None if process.stacks is None else process.stacks.current(None, totals)
     # The stack has the user's line already, which saves a second walk.
     cdef CallSite site = stack.site if stack is not None and stack.calls else process.sites.user()

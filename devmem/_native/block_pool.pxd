@@ -101,7 +101,6 @@ cdef class BlockPool:
     cdef Fit usual_fit(self, size_t size) noexcept
     cdef Block *take_block(self, FreeList own, size_t size) noexcept
     cdef Block *take_best_fit(self, FreeList own, size_t size) noexcept
-    cdef Block *take_recurring(self, FreeList own, size_t size) noexcept
     cdef Block *take_fitting(self, FreeList own, Fit *fit) noexcept
     cdef Block *take_from(self, FreeList source, Fit *fit) noexcept
     cdef Block *add_segment(self, Segment segment, size_t size) except? NULL

@@ -140,19 +140,6 @@ cdef class BlockPool:
             block = self.take_fitting(own, &fit)
         return block
 
-    cdef Block *take_recurring(self, FreeList own, size_t size) noexcept:
-        """A part of a recurring segment, if the pool has no other way to stay under its ceiling.
-
-        This is the policy's own rule. It is repeated here because a loop over varied sizes needs it often.
-        """
-        if size < self.small_size or _has_other_lists(self, own):
-            return NULL
-        if self.reserved - _idle_bytes_under(self, size) + size <= self.ceiling(size):
-            return NULL
-        cdef size_t max_unit = size + self.max_surplus
-        cdef Fit fit = Fit(size, False, max_unit, max_unit, True, UINT64_MAX, SIZE_MAX)
-        return self.take_fitting(own, &fit)
-
     cdef Block *take_fitting(self, FreeList own, Fit *fit) noexcept:
         """The best fit in the ready list and in `own`, leaving the bins alone."""
         cdef Block *best = _find(self.ready, fit)

@@ -141,24 +141,6 @@ cdef bint _is_quiet(BlockPool pool, Segment segment, FreeList own) noexcept:
     return True
 
 
-cdef bint _has_other_lists(BlockPool pool, FreeList own) noexcept:
-    """Whether the pool has a pending list, or another queue's list, that may hold a block."""
-    cdef Link *head = &pool.reusable_lists
-    is_own_alone = head.next == &own.link and own.link.next == head
-    return not (pool.pending_lists.alone() and (head.alone() or is_own_alone))
-
-
-cdef size_t _idle_bytes_under(BlockPool pool, size_t size) noexcept:
-    """The total of the idle segments that are too small for `size`."""
-    cdef size_t total = 0
-    cdef Link *link = pool.idle.next
-    while link != &pool.idle:
-        if (<Segment>link.owner).size < size:
-            total += (<Segment>link.owner).size
-        link = link.next
-    return total
-
-
 cdef inline Block *_new_block(BlockPool pool, Segment segment, size_t offset, size_t size) noexcept:
     cdef Block *block = pool.spares
     pool.spares = block.below

@@ -10,29 +10,16 @@ import operator
 import numpy as np
 
 cimport cython
-from cpython.exc cimport PyErr_Occurred
-from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject, PyTypeObject
+from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
 from cpython.slice cimport PySlice_AdjustIndices, PySlice_Unpack
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
 
-from .allocation cimport Allocation, Keepalive, State, drop_spare_allocation
+from .allocation cimport Allocation, Keepalive, State
 from .capture cimport Capture, current_capture
-from .hints cimport unlikely
 from .instance cimport instance_of
 
 from .._core.errors import OutOfMemoryError as _OutOfMemoryError
 from .._core.errors import ReleasedError
-
-
-cdef extern from "light_method.h":
-    object light_method(const char *name, object (*function)(object), Py_ssize_t argument_count)
-
-
-cdef extern from "light_instance.h":
-    int use_light_instances(PyTypeObject *kind, bint (*retire)(object) noexcept) except -1
-    bint is_light(instance)
-    BufferBase light_instance(kind, tuple no_arguments)
-    void drop_spare_instances()
 
 
 cdef extern from "Python.h":
@@ -44,41 +31,6 @@ include "layouts.pxi"
 
 cdef object OutOfMemoryError = _OutOfMemoryError
 cdef str USE_ARRAY = "A buffer takes one row, or a slice of rows with step 1. For other indexing, use .array."
-
-
-def light_instances(type kind not None):
-    """A class decorator for one subclass of `BufferBase`, whose instances become cheaper to make and drop."""
-    use_light_instances(<PyTypeObject *>kind, _retire)
-    return kind
-
-
-def drop_spares():
-    """Free the objects that were kept for reuse. Each keeps the pool that it last came from alive."""
-    drop_spare_instances()
-    drop_spare_allocation()
-
-
-@cython.nonecheck(False)
-cdef bint _retire(dead) noexcept:
-    """End a dead buffer's hold on its memory, and say whether the object can be kept as a spare."""
-    if (<BufferBase>dead)._is_view or (<BufferBase>dead)._allocation is None:
-        return False
-    # Freeing an open buffer can run Python, which is unsafe while an exception is being raised. Leave that
-    # case to `__dealloc__`, which saves the exception first.
-    if (<BufferBase>dead)._allocation.state == State.OPEN and PyErr_Occurred():
-        return False
-    _let_go(<BufferBase>dead)
-    return (<BufferBase>dead)._allocation.is_reusable()
-
-
-@cython.nonecheck(False)
-cdef inline int _let_go(BufferBase dead) except -1:
-    """If an array shares the handle, the memory is the array's from here on. If not, it is freed."""
-    if dead._revocable is not None:
-        dead._revocable = None
-    if dead._allocation.state == State.OPEN:
-        dead._allocation.owner_died()
-    return 0
 
 
 @cython.nonecheck(False)
@@ -102,42 +54,15 @@ cdef BufferBase _open_unusual(type kind, TrackedPool pool, shape, dtype, queue, 
 @cython.nonecheck(False)
 cdef inline BufferBase _open_buffer(type kind, TrackedPool pool, shape, dtype, size_t nbytes, queue, label):
     cdef Capture capture = current_capture()
-    cdef BufferBase buffer = light_instance(kind, ())
-    # A spare buffer has most of its fields already, and an assignment costs two reference counts.
-    if buffer._shape is not shape:
-        buffer._shape = shape
-    if unlikely(buffer._dtype is not dtype):
-        buffer._dtype = dtype
-    buffer._nbytes = nbytes
-    if unlikely(buffer._allocation is None):
-        buffer._allocation = pool.request(nbytes, queue, pool.process.sites.caller(), label, State.OPEN)
-        pool.serve(buffer._allocation, OutOfMemoryError)
-    else:
-        pool.reopen(buffer._allocation, nbytes, queue, label, OutOfMemoryError)
+    cdef BufferBase buffer = <BufferBase>instance_of(kind, ())
+    buffer._shape, buffer._dtype, buffer._nbytes = shape, dtype, nbytes
+    buffer._allocation = pool.request(nbytes, queue, pool.process.sites.caller(), label, State.OPEN)
+    pool.serve(buffer._allocation, OutOfMemoryError)
     if capture is not None:
         buffer._allocation.move_to(capture)
-    if unlikely(buffer._allocation.guards is not None):
+    if buffer._allocation.guards is not None:
         buffer._allocation.guards.describe(buffer._shape_tuple(), dtype)
     return buffer
-
-
-cdef inline int _check_type(buffer) except -1:
-    if not is_light(buffer) and not isinstance(buffer, BufferBase):
-        raise TypeError(f"a buffer's method was called on a {type(buffer).__name__}.")
-    return 0
-
-
-@cython.nonecheck(False)
-cdef object _enter(buffer):
-    _check_type(buffer)
-    (<BufferBase>buffer).check_open()
-    return buffer
-
-
-@cython.nonecheck(False)
-cdef object _exit(buffer):
-    _check_type(buffer)
-    (<BufferBase>buffer).close_from_caller()
 
 
 cdef _closed_view_error(Allocation allocation):
@@ -156,15 +81,21 @@ cdef int _raise_damage(Allocation allocation) except -1:
 cdef class BufferBase:
     """`_offset` and `_nbytes` say which bytes of the allocation it covers."""
 
-    __enter__ = light_method("__enter__", _enter, 0)
-    __exit__ = light_method("__exit__", _exit, 3)
+    def __enter__(self):
+        self.check_open()
+        return self
+
+    def __exit__(self, kind, error, traceback, /):
+        self.close_from_caller()
 
     def __dealloc__(self):
-        if unlikely(self._is_view):
+        if self._is_view:
             self._drop_base()
         elif self._allocation is not None:
-            _let_go(self)
-            self._allocation.offer_for_reuse()
+            # If an array shares the handle, the memory is the array's from here on. If not, it is freed.
+            self._revocable = None
+            if self._allocation.state == State.OPEN:
+                self._allocation.owner_died()
 
     @cython.final
     cdef void _drop_base(self) noexcept:
@@ -202,11 +133,11 @@ cdef class BufferBase:
 
     @cython.final
     cdef inline int close_from_caller(self) except -1:
-        if unlikely(self._is_view):
+        if self._is_view:
             self._drop_base()
         else:
-            self._allocation.close_from_caller()
-        if unlikely(self._allocation.guards is not None):
+            self._allocation.close(self._allocation.pool.process.sites.caller())
+        if self._allocation.guards is not None:
             _raise_damage(self._allocation)
 
     def detach(self):
@@ -228,7 +159,7 @@ cdef class BufferBase:
     cdef inline int check_open(self) except -1:
         if self._is_view and self._base == NULL:
             raise _closed_view_error(self._allocation)
-        if unlikely(self._allocation.state != State.OPEN or self._allocation.pool.process.forked):
+        if self._allocation.state != State.OPEN or self._allocation.pool.process.forked:
             self._allocation.check_open()  # It raises. Testing first saves a call into another module.
         return 0
 

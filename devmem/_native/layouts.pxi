@@ -2,19 +2,9 @@
 # buffer.pyx includes this file, so that these steps are inlined.
 
 
-cdef extern from *:
-    """
-    static inline long long small_int(PyObject *number) {
-    #if PY_VERSION_HEX >= 0x030C0000
-        PyLongObject *digits = (PyLongObject *)number;
-        if (PyUnstable_Long_IsCompact(digits)) return PyUnstable_Long_CompactValue(digits);
-    #endif
-        int overflow;
-        return PyLong_AsLongLongAndOverflow(number, &overflow);
-    }
-    """
-    long long small_int(PyObject *number)  # -1 if it is too large.
+cdef extern from "Python.h":
     bint PyLong_CheckExact(PyObject *value)
+    long long PyLong_AsLongLongAndOverflow(PyObject *number, int *overflow)  # -1 if it is too large.
 
 
 cdef enum:
@@ -55,7 +45,10 @@ cdef inline _NumberType _number_type(dtype):
 
 
 cdef inline long long _length(PyObject *dimension) noexcept:
-    cdef long long length = small_int(dimension) if PyLong_CheckExact(dimension) else -1
+    cdef int overflow
+    if not PyLong_CheckExact(dimension):
+        return -1
+    cdef long long length = PyLong_AsLongLongAndOverflow(dimension, &overflow)
     return length if 0 <= length <= PLAIN_COUNT else -1
 
 

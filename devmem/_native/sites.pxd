@@ -1,11 +1,6 @@
 cimport cython
 
 
-# Every compiled module that allocates imports this file, directly or not.
-cdef extern from "refcount.h":
-    pass
-
-
 cdef extern from *:
     """
     static inline PyObject *devmem_calling_frame(void) {
@@ -23,8 +18,13 @@ cdef extern from *:
     object frame_below "devmem_frame_below"(frame)
 
 
-cdef extern from "instruction.h":
-    size_t calling_instruction()
+cdef extern from "frames.h":
+    cdef cppclass FrameCursor:
+        bint at_end()
+        void advance()
+        size_t instruction()
+
+    FrameCursor own_frames()
 
 
 cpdef enum Origin:
@@ -44,10 +44,6 @@ cdef class CallSite:
     cdef size_t instruction
     cdef object totals  # The SiteTotals of the last allocation made here.
 
-    cdef inline bint is_calling(self) noexcept:
-        """Whether the innermost Python frame is at this call."""
-        return self.instruction == calling_instruction()
-
 
 @cython.final
 cdef class SiteFinder:
@@ -58,3 +54,4 @@ cdef class SiteFinder:
     cpdef CallSite user(self)
     cdef CallSite site_of(self, frame)
     cdef CallSite _search(self, int wanted)
+    cdef CallSite _search_frame_objects(self, int wanted)

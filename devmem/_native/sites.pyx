@@ -1,4 +1,4 @@
-"""Finds the source line that called devmem, at the cost of one frame and one cache slot."""
+"""Finds the source line that called devmem, at the cost of one cache slot for each frame on the way."""
 
 import os
 import sys
@@ -8,7 +8,7 @@ cimport cython
 from cpython.pythread cimport PyThread_get_thread_ident
 
 
-cdef extern from "instruction.h":
+cdef extern from "frames.h":
     ctypedef struct PyFrameObject
     size_t instruction_of(PyFrameObject *frame)
 
@@ -52,10 +52,6 @@ cdef class SiteFinder:
 
     cpdef CallSite caller(self):
         """The nearest line outside devmem."""
-        cdef size_t instruction = calling_instruction()
-        cdef CallSite site = <CallSite>self._cache[_slot(instruction)]
-        if site.instruction == instruction and site.origin != Origin.DEVMEM:
-            return site
         return self._search(Origin.PLUMBING)
 
     cpdef CallSite user(self):
@@ -85,6 +81,19 @@ cdef class SiteFinder:
         return site
 
     cdef CallSite _search(self, int wanted):
+        """Frame objects are slow to make, so this does without them while each call is in the cache."""
+        cdef CallSite site
+        cdef FrameCursor frame = own_frames()
+        while not frame.at_end():
+            site = <CallSite>self._cache[_slot(frame.instruction())]
+            if site.instruction != frame.instruction():
+                break
+            if site.origin >= wanted:
+                return site
+            frame.advance()
+        return self._search_frame_objects(wanted)
+
+    cdef CallSite _search_frame_objects(self, int wanted):
         cdef CallSite site, best = self._unknown
         frame = calling_frame()
         while frame is not None:

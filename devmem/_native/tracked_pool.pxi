@@ -71,46 +71,21 @@ cdef class TrackedPool(BlockPool):
 
     cdef Allocation request(self, size_t nbytes, queue, CallSite site, label, State state):
         """A new allocation for `queue`, or for the default queue, that will enter `state` once served."""
-        cdef Allocation allocation = _blank_allocation()
-        if allocation.site is not site:
-            allocation.site = site
-        self._fill(allocation, nbytes, queue, label, state)
-        return allocation
-
-    @cython.final
-    cdef int reopen(self, Allocation allocation, size_t nbytes, queue, label, error) except -1:
-        """`request` and `serve` for the calling line, in the reusable allocation of a spare buffer."""
-        if unlikely(not allocation.site.is_calling()):
-            allocation.site = self.process.sites.caller()
-        self._fill(allocation, nbytes, queue, label, State.OPEN)
-        return self.serve(allocation, error)
-
-    @cython.final
-    cdef inline int _fill(self, Allocation allocation, size_t nbytes, queue, label, State state) except -1:
-        """Write a request into a blank or reusable allocation, whose `site` is set."""
-        allocation.state, allocation.first_state = State.NEW, state
-        allocation.nbytes, allocation.exposed = nbytes, False
+        cdef Allocation allocation = Allocation.__new__(Allocation)
+        allocation.pool, allocation.site, allocation.label = self, site, label
+        allocation.nbytes, allocation.first_state = nbytes, state
         if self.process.forked:
             raise fork_error()
         if queue is None and self.current_queue is not None:
             self._set_queue(allocation, self.current_queue(self.device_index), True)
         else:
             self._set_queue(allocation, queue, queue is None)
-        # A reused allocation has most of these already, and an assignment costs two reference counts.
-        if unlikely(allocation.pool is not self):
-            allocation.pool = self
-        if unlikely(allocation.label is not label):
-            allocation.label = label
-        cdef bint is_sites_row = allocation.totals is not None and allocation.totals is allocation.site.totals
-        if unlikely(not (is_sites_row and allocation.totals.is_for(<PyObject *>self.totals, label))):
-            allocation.totals = totals_for(self.totals, allocation.site, label)
-        if unlikely(self.process.stacks is not None):
-            allocation.stack_totals = self.process.stacks.current(allocation.site, self.totals)
-        elif unlikely(allocation.stack_totals is not None):
-            allocation.stack_totals = None
-        if unlikely(self.process.capture_stack is not None):
+        allocation.totals = totals_for(self.totals, site, label)
+        if self.process.stacks is not None:
+            allocation.stack_totals = self.process.stacks.current(site, self.totals)
+        if self.process.capture_stack is not None:
             allocation.stack = self.process.capture_stack()
-        return 0
+        return allocation
 
     @cython.final
     cdef inline int _set_queue(self, Allocation allocation, queue, bint is_default) except -1:
@@ -120,7 +95,7 @@ cdef class TrackedPool(BlockPool):
         else:
             allocation.free_list = self.known_list(queue)
             allocation.queue = queue
-        if unlikely(allocation.free_list is None):
+        if allocation.free_list is None:
             allocation.free_list = self.find_free_list(queue)
         # The usual request skips even the probe: it is for CuPy's default stream, which cannot capture.
         # PyTorch has a current stream of its own, so with PyTorch every request is probed.
@@ -147,7 +122,7 @@ cdef class TrackedPool(BlockPool):
                 # The block must stay while its guards are written, even if another thread closes the pool.
                 keepalive = allocation.keepalive()
                 self.process.sanitizer(self, allocation, error)
-            elif not served and not self._take_recurring(allocation):
+            elif not served:
                 self.refill(allocation, error)
             self.process.observe(allocation.stack_totals)
         except BaseException:
@@ -158,10 +133,6 @@ cdef class TrackedPool(BlockPool):
                 allocation._free(False, False)
             raise
         return 0
-
-    cdef bint _take_recurring(self, Allocation allocation) except -1:
-        cdef size_t size = self._size_for(allocation)
-        return self._attach(allocation, self.take_recurring(allocation.free_list, size) if size else NULL)
 
     # The policy's ways to serve an allocation. Each says whether it did.
 
