@@ -36,7 +36,7 @@ class BuildCore(build_ext):
     def build_extensions(self):
         flags = ["/std:c++17"] if self.compiler.compiler_type == "msvc" else ["-std=c++17"]
         if sys.platform == "linux":
-            flags += ["-fno-plt", "-fvisibility-inlines-hidden"]  # An allocation is many short calls.
+            flags += ["-fno-plt", "-fvisibility=hidden"]  # An allocation is many short calls.
             flags += [] if self.debug else ["-g0"]
         self.check_compiler(flags)
         in_cpp = cythonize(self.extensions, build_dir="build/cpp", compiler_directives=DIRECTIVES, quiet=True)
@@ -60,8 +60,8 @@ setup(
             ".".join(source.with_suffix("").parts),
             [source.as_posix()],
             language="c++",
-            include_dirs=[HEADERS.as_posix()],
-            depends=[header.as_posix() for header in sorted(HEADERS.glob("*.h"))],
+            include_dirs=[HEADERS.as_posix(), source.parent.as_posix()],
+            depends=[each.as_posix() for each in sorted({*HEADERS.glob("*.h"), *source.parent.glob("*.h")})],
         )
         for source in sorted(Path("devmem").rglob("*.pyx"))
     ],

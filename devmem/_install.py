@@ -8,6 +8,7 @@ import warnings
 from contextlib import ExitStack
 from typing import Self
 
+from ._backends.opencl.observer import books
 from ._core import loader
 from ._core.import_hooks import AfterImport
 from ._core.ledger import ledger
@@ -42,7 +43,7 @@ class Installation:
 
 
 def install(*, pool: bool = False) -> Installation:
-    """Also track what CuPy and PyOpenCL code allocates by itself, without changing how.
+    """Also track what CuPy, PyOpenCL and C libraries that use OpenCL allocate by themselves.
 
     That memory stays its allocator's, and shows as `external_bytes` and in `sites`. A library that is not
     imported yet is hooked when it is. Warns with `RuntimeWarning` if a hook does not fire.
@@ -54,6 +55,7 @@ def install(*, pool: bool = False) -> Installation:
         if not _handles:
             backends = {library: name for name, library in loader.LIBRARIES.items()}
             _undo.callback(_stop, AfterImport(backends, lambda library: _hook(backends[library])))
+            books.track(_undo)
         _handles.add(handle)
         ledger.pooling = any(each._pool for each in _handles)
     for name in loader.imported():

@@ -57,6 +57,7 @@ def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, object, object
 @contextmanager
 def _capped(marker: pytest.Mark) -> Iterator[None]:
     # Imported here, so that a pytest run that uses none of this does not load NumPy.
+    from ._core import holds
     from ._core.ledger import ledger
     from ._core.sizes import parse_size
     from ._native.counters import Gauge
@@ -64,9 +65,11 @@ def _capped(marker: pytest.Mark) -> Iterator[None]:
     sizes = [*marker.args, *marker.kwargs.values()]
     if len(sizes) != 1:
         pytest.fail('devmem_limit takes one size, as in devmem_limit("64MiB").', pytrace=False)
+    holds.release_ended()  # It brings in what C libraries have allocated.
     limit, gauge = parse_size(sizes[0], "devmem_limit"), Gauge(ledger)
     before = gauge.read()
     yield
+    holds.release_ended()
     peak = gauge.read() - before
     if peak > limit:
         text = f"device memory peaked at {format_bytes(peak)}, past devmem_limit of {format_bytes(limit)}."

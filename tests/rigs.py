@@ -66,7 +66,7 @@ class OpenCLRig:
 
     def place(self, handle):
         """The driver allocation that a handle is in, and its offset there."""
-        return handle.get_info(self.cl.mem_info.ASSOCIATED_MEMOBJECT).int_ptr, handle.offset
+        return handle.int_ptr, 0
 
     def library_array(self, allocator, nbytes):
         import pyopencl.array

@@ -13,6 +13,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
+from .._backends.opencl.observer import native as observer
 from .._core.import_hooks import AfterImport
 from .._reports.recording import Recording
 
@@ -51,6 +52,8 @@ class Agent:
         AfterImport(_TRIGGERS, self._imported)
         for name in sys.modules.keys() & _TRIGGERS:
             self._imported(name)
+        observer.call_for_new_libraries(self._loaded_opencl_library)
+        observer.start()
         atexit.register(self._after_exit_handlers)  # Handlers run last to first.
         # This is the one hook that runs before the exit handlers, and in children of multiprocessing, which
         # skip those. `concurrent.futures` uses it too.
@@ -67,6 +70,10 @@ class Agent:
             if name == "cupy":
                 with suppress(Exception):  # A version that we do not know must not stop the program.
                     importlib.import_module("devmem._backends.cuda.pools").count_pinned()
+
+    def _loaded_opencl_library(self) -> None:
+        if "pyopencl" not in sys.modules:  # That one is hooked once its import is complete.
+            self._imported("a C library")
 
     def _after_fork(self) -> None:
         self._recording.abandon()

@@ -106,6 +106,8 @@ class MemorySource(ABC):
     info: DeviceInfo
     alignment: int
     native_key: object = None  # Equal for sources over the same native context.
+    is_observed = False  # Whether devmem sees each command on this memory.
+    may_reuse = True
     # Where the library has a current device and stream: `current_index()`, `current_queue(index)`.
     index: int = 0
     current_index: Callable[[], int] | None = None
@@ -143,6 +145,14 @@ class MemorySource(ABC):
         """What other libraries' allocators have, on this device and perhaps on others."""
         return []
 
+    def work_on(self, memory: Any) -> list[Fence]:
+        """The unfinished commands on a segment, where devmem sees them."""
+        return []
+
+    def may_be_waiting_for_the_program(self) -> bool:
+        """Whether some queued work may start only after a later call by the program."""
+        return False
+
     def in_pages(self, nbytes: int) -> int:
         """What the driver really sets aside for a segment of this size."""
         return nbytes
@@ -159,6 +169,7 @@ class Device(MemorySource):
     address_space: object
     max_pattern: int
     max_pinned_bytes: int | None = None
+    keeps_buffers_whole = False
     adopted = False
     is_cpu = False
     # The library's own error is mixed in, so that code written for the library still catches it.
@@ -193,8 +204,8 @@ class Device(MemorySource):
         """Wait for the fences, unless that could hang or is forbidden now. Says whether they have passed."""
 
     @abstractmethod
-    def part(self, handle: Any, offset: int, nbytes: int) -> Any:
-        """The handle of a part of a buffer, which holds the whole. ValueError if the driver has none."""
+    def data(self, handle: Any, offset: int, nbytes: int) -> Any:
+        """The program's handle of a buffer or a part, which holds the whole. ValueError if the driver has none."""
 
     @abstractmethod
     def array(
@@ -222,6 +233,9 @@ class Device(MemorySource):
     @abstractmethod
     def close(self) -> Callable[[], str | None] | None:
         """Drop every native object. May return a check that later says what still pins the context."""
+
+    def name_default_queue(self, given: Any) -> None:
+        """The program has given this object to `context()`. If it is the default queue, hand out that object."""
 
     def dlpack_device(self) -> tuple[int, int]:
         raise BufferError(f"{self.info.id} memory cannot be shared with CuPy or through DLPack. Use get().")

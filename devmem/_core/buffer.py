@@ -78,16 +78,15 @@ class Buffer(BufferBase, Generic[T_co]):
         self._check_open()
         return ordering.own_queue(self._allocation).handle
 
-    @property
-    def data(self) -> Any:
-        """What a raw kernel takes: a CuPy ``MemoryPointer``, or a ``cl.Buffer`` (None when empty).
+    if TYPE_CHECKING:
 
-        While you hold it, it keeps the memory, also after close. On OpenCL it raises `ValueError` for a view
-        whose start is not aligned.
-        """
-        handle = self._expose().get()
-        is_whole = self.nbytes == self._allocation.nbytes
-        return handle if is_whole else self._pool.device.part(handle, self._offset, self.nbytes)
+        @property
+        def data(self) -> Any: ...
+    else:  # It is compiled, as each launch takes it. It leaves all but the usual case to `_any_data`.
+        data = BufferBase._data
+
+    def _any_data(self) -> Any:
+        return self._pool.device.data(self._expose().get(), self._offset, self.nbytes)
 
     @property
     def array(self) -> Any:
@@ -104,12 +103,12 @@ class Buffer(BufferBase, Generic[T_co]):
     def _expose(self) -> RevocableHandle:
         """Get ready for work that the program queues by itself: on CUDA, on the current stream."""
         memory, allocation, device = self._handle(), self._allocation, self._pool.device
-        allocation.exposed = True
+        allocation.exposed |= not device.is_observed
         if allocation.guards is not None:
             allocation.guards.taken_at = ledger.sites.caller()
         if device.current_queue is not None:
             ordering.use(allocation, device.queue())
-        if allocation.last_transfer is not None and (queues := ordering.queues_of(allocation)) is not None:
+        if allocation.exposed and allocation.last_transfer and (queues := ordering.queues_of(allocation)):
             for queue in (queues.queue, *queues.others):
                 follow_transfers(allocation, queue)
         return memory
@@ -273,12 +272,15 @@ class Buffer(BufferBase, Generic[T_co]):
                 flight.wait()
 
     def used_on(self, queue: Any) -> None:
-        """Call before enqueuing on another queue: it first waits for the buffer's, and reuse waits for both.
+        """Tell devmem of a queue whose work it cannot see, before that work is enqueued.
 
+        The queue first waits for the buffer's own, and later transfers and reuse wait for both. On OpenCL only
+        code that looks OpenCL's functions up by itself needs this.
         Raises `ValueError` for a queue that cannot reach this memory.
         """
         self._check_open()
         other = self._pool.device.queue(queue)
+        self._allocation.exposed |= other.is_observed
         ordering.use(self._allocation, other)
         follow_transfers(self._allocation, other)
 

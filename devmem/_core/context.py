@@ -19,6 +19,8 @@ from .host_buffer import HostBuffer
 from .ledger import ledger
 from .pinned_pool import PinnedPool
 from .pool_policy import CachingPool
+from .pools.splitting import Splitting
+from .pools.whole import WholeBuffers
 from .sanitizer import damage
 from .sizes import read_limit
 from .weak import live_values
@@ -53,7 +55,8 @@ class ContextPool(CachingPool):
     """The inside of a `Pool`. Buffers keep only this alive, so that a dropped `Pool` is noticed."""
 
     def __init__(self, context: Context, limit: int, *, is_default: bool) -> None:
-        super().__init__(context._device, context._account, limit)
+        strategy = WholeBuffers() if context._device.keeps_buffers_whole else Splitting()
+        super().__init__(context._device, context._account, strategy, limit)
         self.context = context
         self.device = context._device
         self.is_default = is_default
@@ -232,10 +235,10 @@ class Context(Allocating):
         return new_buffer(HostBuffer, pool, shape, dtype, None, label)
 
     def synchronize(self) -> None:
-        """Wait for the work on every queue that devmem was shown; on CUDA, for the whole device."""
+        """Wait for the work on every queue that has used devmem's memory; on CUDA, for the whole device."""
         self._check_open()
         self._device.synchronize()
-        holds.release_ended(wait=False)
+        holds.release_ended()
 
     def close(self) -> None:
         """Finish queued work, and close every buffer and pool here. Closing twice does nothing.
@@ -258,7 +261,7 @@ class Context(Allocating):
             self._device.synchronize()
         except Exception as error:
             log.warning("could not finish the work on %s: %s", self.device.id, error)
-        holds.release_ended(wait=False)
+        holds.release_ended()
         self._account.pending_frees.outstanding()
         self._account.contexts.pop(id(self), None)
         return self._device.close()

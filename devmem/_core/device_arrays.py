@@ -37,7 +37,9 @@ def read(value: Any) -> DeviceArray | NDArray[Any]:
         raise TypeError(
             f"cannot read a {type(value).__name__} on DLPack device type {kind!r}. Copy it to the host."
         )
-    if not isinstance(found, np.ndarray) and (allocation := found.region.allocation) is not None:
+    if isinstance(found, np.ndarray) or (allocation := found.region.allocation) is None:
+        return found
+    if allocation.exposed or not found.region.queue.is_observed:
         # The memory is devmem's, so other queues may have work on it too.
         queue, queues = found.region.queue, ordering.queues_of(allocation)
         follow_transfers(allocation, queue)

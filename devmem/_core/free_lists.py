@@ -29,7 +29,7 @@ class QueueFreeList(FreeList):
     def __init__(
         self, queue: Timeline, others: tuple[Timeline, ...] = (), home: QueueFreeList | None = None
     ) -> None:
-        super().__init__(queue.in_order and not others, id(queue.handle), queue.may_capture)
+        super().__init__(queue.in_order and not others, id(queue.handle), queue.may_capture, queue.address)
         self.queue = queue
         self.others = others
         self._home = home

@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from collections import Counter
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .._native.allocation import external_allocations
 from .._native.counters import DeviceTotals, ProcessTotals, SiteTotals
@@ -84,8 +84,8 @@ class Account(DeviceTotals):
         ours, seen = dict(self.contexts), dict(self.seen_contexts)
         return len(ours) + len(set(seen.values()) - set(ours.values()))
 
-    def count_context(self) -> None:
-        line = self.process.sites.user().key
+    def count_context(self, calls: list[CallSite] | None = None) -> None:
+        line = self.process.sites.user(calls).key
         self.contexts_made[line if len(self.contexts_made) < _IDLE_LINES else ("other lines", 0, "")] += 1
 
     def held_at(self, line: Line) -> int:
@@ -118,7 +118,9 @@ class Ledger(ProcessTotals):
         self.driver_loaded = False
         # Classes whose objects may have `KEEPALIVE_ATTRIBUTE`, and hide it from the cycle collector.
         self.opaque_holders: set[type] = set()
-        self.on_failure: Callable[[Account, int, str], None] | None = None
+        # Classes whose objects only the OpenCL observer can link to an allocation, each with the way to ask it.
+        self.handle_types: dict[type, Callable[[Any], Allocation | None]] = {}
+        self.on_failure: Callable[[Account, int, str, Line], None] | None = None
         self._pools: weakref.WeakValueDictionary[int, TrackedPool[QueueFreeList]] = (
             weakref.WeakValueDictionary()
         )
@@ -127,9 +129,11 @@ class Ledger(ProcessTotals):
         if self.forked:
             raise fork_error()
 
-    def note_failure(self, account: Account, nbytes: int, message: str = "") -> None:
+    def note_failure(
+        self, account: Account, nbytes: int, message: str = "", calls: list[CallSite] | None = None
+    ) -> None:
         if self.on_failure is not None:
-            self.on_failure(account, nbytes, message)
+            self.on_failure(account, nbytes, message, self.sites.user(calls).key)
 
     def account(self, info: DeviceInfo, meter: Meter | None) -> Account:
         known = self.accounts.get(info.id)

@@ -28,13 +28,19 @@ REMEDIES = {
 
 
 class Backend(Protocol):
-    """What each back end's package offers."""
+    """What each back end's `backend` module offers."""
 
     def devices(self) -> list[DeviceInfo]:
         """Every device. Raises if the driver is missing or broken."""
 
     def default_key(self) -> Hashable:
-        """The key of the device that the back end's bare name stands for."""
+        """The key of the device that the back end's bare name stands for. None leaves that to `choose`."""
+
+    def choose(self, index: int | None) -> tuple[int, Any]:
+        """A device's number, and the program's own native context or queue on it if devmem should adopt one."""
+
+    def has_programs_context(self) -> bool:
+        """Whether the program has a context of its own that could be adopted."""
 
     def key_of(self, native: Any) -> Hashable | None:
         """The key of a native device, context or queue; None if it is not this library's."""
@@ -63,7 +69,7 @@ def load(name: str) -> Backend:
     """Import a back end, or raise `NoDeviceError` with the reason and the remedy."""
     ledger.check_fork()
     try:
-        backend = importlib.import_module(f"{PACKAGE}.{name}")
+        backend = importlib.import_module(f"{PACKAGE}.{name}.backend")
     except Exception as error:
         missing = isinstance(error, ModuleNotFoundError) and error.name == LIBRARIES[name]
         reason = "is not installed" if missing else f"fails to import ({_one_line(error)})"

@@ -43,13 +43,11 @@ def note(allocation: Allocation, queue: Timeline) -> bool:
     return is_new
 
 
-def use(allocation: Allocation, queue: Timeline, *, again: bool = True) -> None:
-    """Put `queue` behind the work on the allocation's own, and make reuse wait for both.
-
-    Without `again`, a queue that was noted before does not wait a second time.
-    """
+def use(allocation: Allocation, queue: Timeline) -> None:
+    """Put `queue` behind the work on the allocation's own, and make reuse wait for both."""
     now = queues_of(allocation)
-    if now is not None and queue is not now.queue and (note(allocation, queue) or again):
+    if now is not None and queue is not now.queue:
+        note(allocation, queue)
         # While the allocation's own queue captures a graph, the program wants the memory for that graph.
         with suppress(CaptureError):
             queue.follow(now.queue)

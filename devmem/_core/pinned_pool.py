@@ -11,13 +11,16 @@ from .backend import DeviceInfo, MemorySource
 from .errors import OutOfMemoryError
 from .ledger import ledger
 from .pool_policy import CachingPool
+from .pools.splitting import Splitting
 from .queues import Timeline
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from .._native.allocation import Allocation, Keepalive
+    from .._native.block_pool import Segment
     from .backend import Device
+    from .queued_pool import QueuedPool
     from .queues import Fence, Queue
 
 _HEADROOM = 1.5
@@ -97,26 +100,30 @@ class _PinnedSource(MemorySource):
         return self._device.capturing_queue()
 
 
-class PinnedPool(CachingPool):
+class _NeverGivingBack(Splitting):
     """It never gives a segment back in order to grow, because on CUDA that waits for all queued work.
 
     So it splits any segment for any request. And once a request has outgrown an idle segment, it takes half
     as much again, so that a buffer that keeps growing does not leave a segment behind at each size.
     """
 
+    def make_room(
+        self, pool: QueuedPool, allocation: Allocation, size: int, room: int, pressed: bool
+    ) -> list[Segment] | None:
+        return None if pool.take_anywhere(allocation) else []
+
+    def segment_size(self, pool: QueuedPool, size: int) -> int:
+        has_outgrown = self._smallest_large_unit < size and pool.idle_segments(1)
+        roomy = int(size * _HEADROOM) // pool.source.alignment * pool.source.alignment if has_outgrown else 0
+        return max(super().segment_size(pool, size), min(roomy, pool.source.info.max_alloc_bytes))
+
+
+class PinnedPool(CachingPool):
     def __init__(self, device: Device, *, pooling: bool) -> None:
         source = _PinnedSource(device)
         account = ledger.pinned_account(device.info.id, source.info)
-        super().__init__(source, account, source.info.total_bytes, pooling=pooling)
+        super().__init__(source, account, _NeverGivingBack(), source.info.total_bytes, pooling=pooling)
 
     def stage(self, nbytes: int) -> NDArray[np.uint8]:
         """An array that owns its memory, for a transfer to pass through."""
         return np.asarray(Allocator(self, None, lambda: self, OutOfMemoryError)(nbytes))
-
-    def _make_room(self, allocation: Allocation, size: int, pressed: bool) -> bool:
-        return self.take_anywhere(allocation)
-
-    def _segment_size(self, size: int) -> int:
-        has_outgrown = self._smallest_large_unit < size and self.idle_segments(1)
-        roomy = int(size * _HEADROOM) // self.source.alignment * self.source.alignment if has_outgrown else 0
-        return max(super()._segment_size(size), min(roomy, self.source.info.max_alloc_bytes))

@@ -1,22 +1,14 @@
 """What a pool does when no cached block fits: when to grow, what to give back, and how to run out.
 
-The native block pool serves a request from the blocks that its queue can use at once. Requests under
-256 KiB share small segments. Larger ones have large segments, so that a small buffer never keeps a large
-segment from going back to the driver. When nothing fits, `CachingPool.refill` tries these in turn:
+The native block pool serves a request from the blocks that its queue can use at once. When nothing fits,
+`CachingPool.refill` tries these in turn:
 
 1. **Blocks that other queues are done with.** It puts a fence on each of those queues, and takes back the
    blocks whose fences have passed.
-2. **Blocks that other queues still use,** once the pool holds three times its peak use. The asking queue is
-   made to wait for them. This stops a loop that runs ahead of the device from growing without end.
-3. **A part of a larger idle segment.** A segment goes back to the driver only when all of it is free, so one
-   long-lived buffer can pin a large segment. Splitting is therefore limited. A request splits a segment that
-   was fetched for up to twice its size. That rises to five times if the segment is in use anyway, and to
-   eight while the pool has not yet outgrown any segment. It never pins more than an eighth of the limit.
-4. **A new segment.** It has room for more requests of the same size, if that adds little to the pool.
-   On CUDA it takes whole pages of the driver's, unless there is a limit.
-   If that would take the pool above its *ceiling*, 1.15 times its peak use, idle segments go back first,
-   smallest first. A segment that went back once and was needed again is *recurring*. It is split or kept, and
-   not given back a second time, so that a loop does not fetch it on every turn.
+2. **Blocks that other queues still use,** once the pool holds three times its peak use. The new owner's work is
+   made to wait for theirs. This stops a loop that runs ahead of the device from growing without end. It is not
+   done while that work may be waiting for the program itself, behind an OpenCL user event.
+3. **What its strategy chooses:** a part of a segment, or a new segment after giving others back. See `pools/`.
 
 If the limit or the driver refuses the new segment, any free block will do, wherever it lies. Failing that,
 the pool waits for the device, then empties every cache on it, then runs the cycle collector. It tries again
@@ -27,12 +19,10 @@ from __future__ import annotations
 
 import gc
 import time
-from collections import deque
 from contextlib import suppress
 from typing import TYPE_CHECKING, Protocol
 
-from .._native.block_pool import Segment
-from . import holds, ordering, sizes
+from . import holds, ordering
 from .backend import TooLargeError
 from .errors import CaptureError
 from .ledger import ledger
@@ -46,19 +36,14 @@ if TYPE_CHECKING:
     from collections.abc import Iterable
 
     from .._native.allocation import Allocation
+    from .._native.block_pool import Segment
     from .backend import MemorySource
     from .errors import OutOfMemoryError
     from .free_lists import QueueFreeList
     from .ledger import Account
+    from .pools.strategy import Strategy
 
-_SMALL = 256 << 10
-_MIN_SEGMENT, _MAX_SMALL_SEGMENT = 256 << 10, 2 << 20
 _BACKLOG, _MIN_BACKLOG = 3, 64 << 20
-_IDLE_SPLIT_RATIO, _BUSY_SPLIT_RATIO, _EARLY_SPLIT_RATIO = 2, 5, 8
-_PINNED_SHARE = 8
-_PAGED_SHARE = 8
-_SLACK = 1.15
-_ALIKE = 1.2  # A segment up to this much larger than one that was given back counts as that one's return.
 _PATIENCE = 1.0  # Seconds to wait for a free. The work may wait on an event that only this thread can set.
 _FENCE_DELAY = 0.001  # Seconds that a fence may take to pass on a queue that is idle.
 
@@ -74,20 +59,19 @@ class _Quarantine(Protocol):
 
 
 class CachingPool(QueuedPool):
-    def __init__(self, source: MemorySource, account: Account, limit: int, *, pooling: bool = True) -> None:
+    def __init__(
+        self, source: MemorySource, account: Account, strategy: Strategy, limit: int, *, pooling: bool = True
+    ) -> None:
         super().__init__(source, account)
         self.quarantine: _Quarantine | None = None
-        self.small_size, self.idle_ratio, self.busy_ratio = _SMALL, _IDLE_SPLIT_RATIO, _BUSY_SPLIT_RATIO
-        self.slack, self.headroom = _SLACK, 2 * _MIN_SEGMENT
-        self.caching = self._pooling = switch("DEVMEM_POOL", True) and pooling
-        self._returned: deque[int] = deque(maxlen=64)  # The sizes of the last segments that went back.
-        self._smallest_large_unit = sizes.MAX_BYTES
+        self.caching = self._pooling = switch("DEVMEM_POOL", True) and pooling and source.may_reuse
+        self._strategy = strategy
         self.set_limit(limit)
         ledger.add_pool(self)
 
     def set_limit(self, limit: int) -> None:
-        self.limit = limit
-        self.max_surplus = min(limit, self.account.capacity) // _PINNED_SHARE
+        self.limit, self.has_limit = limit, limit < self.account.capacity
+        self._strategy.configure(self)
 
     def after_free(self, free_list: QueueFreeList) -> None:
         if not free_list.reusable:
@@ -129,18 +113,25 @@ class CachingPool(QueuedPool):
 
     def _reuse(self, allocation: Allocation) -> bool:
         """Steps 1 and 2."""
-        holds.release_ended(wait=False)
+        holds.release_ended()
         own, size = ordering.queues_of(allocation), self._block_size(allocation)
         self._poll(own)
         if self.take(allocation):
             return True
-        source = self.find_waiting(size) if self._pooling else None
-        if source is None or own is None:
+        if own is None or not self._pooling:
             return False
-        mark, grown = source.mark(), self.reserved + self._segment_size(size)
+        grown = self.reserved + self._strategy.segment_size(self, size)
         # A request with guards is on the sanitizer's queue. The host waits for that one, so it could hang if
         # that queue waited for the program's work.
-        if grown > self._backlog(size) and not allocation.front:
+        should_wait = grown > self._backlog(size) and not allocation.front
+        may_hang = should_wait and self.source.may_be_waiting_for_the_program()
+        if self.keeps_whole and should_wait and not may_hang and self.take_busy(allocation):
+            return True
+        if (source := self.find_waiting(size, own)) is None:
+            return False
+        mark = source.mark()
+        # With `used_on`, the program has asked devmem to order those queues.
+        if should_wait and (source.others or not may_hang):
             for fence in mark.fences:
                 own.queue.wait(fence.event())
             return self.take_behind(allocation, source, mark.stamp)
@@ -152,7 +143,7 @@ class CachingPool(QueuedPool):
         return False
 
     def _grow(self, allocation: Allocation, *, pressed: bool) -> bool:
-        """Steps 3 and 4. When `pressed`, every idle segment goes back, and the new one has no spare room."""
+        """Step 3. When `pressed`, every idle segment goes back, and the new one has no spare room."""
         size, alignment = self._block_size(allocation), self.source.alignment
         with self.account.growing:
             self.check_open()
@@ -162,7 +153,7 @@ class CachingPool(QueuedPool):
             if sum(each.size for each in self.account.pending_frees.outstanding()) > self._backlog(size):
                 self.wait_for_frees()
             room = self._room()
-            wanted = size if pressed else self._segment_size(size)
+            wanted = size if pressed else self._strategy.segment_size(self, size)
             # Under a tight limit, take no more than half of what is left unless the request needs it.
             wanted = max(size, min(wanted, room // 2 // alignment * alignment))
             if not self._pooling or wanted > min(room, self.source.info.max_alloc_bytes):
@@ -172,30 +163,13 @@ class CachingPool(QueuedPool):
                 return True
             del segment  # The pool closed meanwhile, or its limit was lowered.
             self.check_open()
-            return self.take_anywhere(allocation)
+            return self._strategy.take_any(self, allocation)
 
     def _make_room(self, allocation: Allocation, size: int, pressed: bool) -> bool:
-        """Serve the allocation by splitting if that is better than growing, or else give back spares."""
-        is_large, max_unit = size >= _SMALL, size + self.max_surplus
-        # Until the pool has outgrown a segment, nothing says that it will need its large ones whole.
-        may_split = is_large and not self._returned and self._smallest_large_unit >= size
-        if may_split and self.take_splitting(allocation, min(size * _EARLY_SPLIT_RATIO, max_unit), False):
-            return True
-        has_room = size <= self._room()
-        excess = max(self.reserved + self._segment_size(size) - self.ceiling(size), size - self._room())
-        if pressed:
-            spare = self.idle_segments()
-        else:
-            spare = self.idle_segments(excess, ordering.queues_of(allocation)) if excess > 0 else []
-        # Giving up segments that are too small costs little. Giving up a recurring one makes a loop thrash.
-        may_split = is_large and sum(each.size for each in spare if each.size < size) < excess
-        if may_split and self.take_splitting(allocation, max_unit if has_room else sizes.MAX_BYTES, True):
-            return True
-        if has_room and not pressed:
-            spare = [each for each in spare if not each.recurring or each.size < size]
-        self._returned.extend(each.size for each in spare)
-        self._give_back(spare)
-        return False
+        """Serve the allocation from the cache if that is better than growing, or else give back spares."""
+        spare = self._strategy.make_room(self, allocation, size, self._room(), pressed)
+        self._give_back(spare or [])
+        return spare is None
 
     def _fetch(self, nbytes: int, unit: int) -> Segment | None:
         try:
@@ -203,34 +177,10 @@ class CachingPool(QueuedPool):
         except Exception:
             self.check_open()  # The context was closed under this call.
             raise
-        if memory is None:
-            return None
-        if unit < _SMALL:
-            return Segment(memory, nbytes, unit)
-        self._smallest_large_unit = min(self._smallest_large_unit, unit)
-        return Segment(memory, nbytes, unit, any(nbytes <= each * _ALIKE for each in list(self._returned)))
+        return None if memory is None else self._strategy.new_segment(memory, nbytes, unit)
 
     def _block_size(self, allocation: Allocation) -> int:
         return allocation.extent + -allocation.extent % self.source.alignment
-
-    def _segment_size(self, size: int) -> int:
-        if size < _SMALL:
-            wanted = min(max(self.peak // 16, _MIN_SEGMENT, 2 * size), _MAX_SMALL_SEGMENT)
-        else:
-            wanted = min(self.peak // 32, 8 * size)
-        nbytes = max(min(wanted, self.source.info.max_alloc_bytes) // size, 1) * size
-        return self._fill_pages(nbytes, size)
-
-    def _fill_pages(self, nbytes: int, size: int) -> int:
-        """Take all of the driver's last page, which nobody else could use."""
-        # The extra bytes count against a limit and the device's size, and could make a later request fail.
-        # So a pool with a limit does without them, and so does a segment that is much of the device.
-        if min(self.limit, self.account.cap) < self.account.capacity or nbytes > self.max_surplus:
-            return nbytes
-        # In a pool that is large enough, room for more blocks of this size may leave less of the page empty.
-        in_pages = self.source.in_pages
-        roomier = range(nbytes, min(self.peak // _PAGED_SHARE, 8 * size) + 1, size)
-        return in_pages(next((each for each in roomier if in_pages(each) <= _SLACK * each), nbytes))
 
     def _backlog(self, size: int) -> int:
         return max(_BACKLOG * max(self.peak, self.in_use + size), _MIN_BACKLOG)
@@ -271,7 +221,7 @@ class CachingPool(QueuedPool):
 
     def _is_over_limit(self, size: int) -> bool:
         """Whether the pool's own limit is what refuses a request, so that others' memory does not matter."""
-        return self.limit < self.account.capacity and self.reserved + size > self.limit + self.allowance
+        return self.has_limit and self.reserved + size > self.limit + self.allowance
 
     # Giving back.
 
@@ -279,7 +229,8 @@ class CachingPool(QueuedPool):
         """Give back every idle segment, and judge growth afresh from here."""
         self._empty_quarantine()
         self._give_back(self.idle_segments())
-        self.peak, self._smallest_large_unit = self.in_use, sizes.MAX_BYTES
+        self.peak = self.in_use - self.surplus
+        self._strategy.reset()
         self._release_queues()
 
     def _empty_quarantine(self) -> None:
@@ -310,6 +261,7 @@ class CachingPool(QueuedPool):
 
     def _free_behind(self, segment: Segment, waits_for: list[QueueFreeList]) -> None:
         fences = [fence for each in dict.fromkeys(waits_for) for fence in each.mark().fences]
+        fences += self.source.work_on(segment.memory)
         self.account.pending_frees.add(PendingFree(self, self.source, segment, fences))
 
     def wait_for_frees(self) -> None:
@@ -344,10 +296,10 @@ def trim_pools(pools: Iterable[CachingPool]) -> int:
     """Give back what these pools cache, and wait briefly for the driver. Returns the device bytes."""
     ledger.check_fork()
     before = {pool: pool.reserved for pool in pools}
-    holds.release_ended(wait=True)
+    holds.release_ended()
     for pool in before:
         for allocation in pool.allocations():
-            ordering.drop_finished_queues(allocation)
+            pool.forget_finished_work(allocation)
         pool.drop_idle()
     for account in ledger.all_accounts():
         account.pending_frees.outstanding(_PATIENCE)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from .._native.allocation import Allocation
     from .backend import MemorySource
     from .ledger import Account
-    from .queues import Timeline
+    from .queues import Fence, Timeline
 
 _PENDING_POLLED = 16
 _MAX_KNOWN_QUEUES = 64
@@ -30,6 +30,7 @@ class QueuedPool(TrackedPool[QueueFreeList]):
         self.source = source
         self.account = account
         self.wrap, self.capture_probe = source.wrap, source.capture_probe
+        self.is_observed = source.is_observed
         self._free_lists: weakref.WeakValueDictionary[Timeline, QueueFreeList] = weakref.WeakValueDictionary()
 
     def check_open(self) -> None:
@@ -38,6 +39,10 @@ class QueuedPool(TrackedPool[QueueFreeList]):
                 f"this pool on {self.account.id} is closed. Make a new Pool, "
                 "or call devmem.context() for a new context after release_all()."
             )
+
+    def is_limited(self) -> bool:
+        """Whether its own limit or that of `devmem run` is below the device's size."""
+        return min(self.limit, self.account.cap) < self.account.capacity
 
     def released_error(self, allocation: Allocation) -> ReleasedError:
         name = f"buffer {allocation.label!r}" if allocation.label else "buffer"
@@ -64,7 +69,7 @@ class QueuedPool(TrackedPool[QueueFreeList]):
         own = self.free_list_of(queue)
         # CUDA's per-thread stream is one object that stands for a different queue in each thread.
         if queue.in_order or source.current_queue is None:
-            self.remember_queue(own, handle is None)
+            self.remember_queue(own, handle)
         return own
 
     def free_list_of(self, queue: Timeline) -> QueueFreeList:
@@ -80,8 +85,16 @@ class QueuedPool(TrackedPool[QueueFreeList]):
     def note_queue(self, allocation: Allocation, handle: Any) -> None:
         ordering.note(allocation, self.source.queue(handle))
 
-    def use_queue(self, allocation: Allocation, handle: Any, again: bool) -> None:
-        ordering.use(allocation, self.source.queue(handle), again=again)
+    def fences_for(self, allocation: Allocation, queues: QueueFreeList) -> list[Fence]:
+        """For all the work that is queued on an allocation's block so far. `queues` is its free list."""
+        segment = allocation.segment
+        return queues.new_fences() + ([] if segment is None else self.source.work_on(segment.memory))
+
+    def forget_finished_work(self, allocation: Allocation) -> None:
+        """So that a long-lived buffer keeps no queue that the program has dropped."""
+        if (segment := allocation.segment) is not None:
+            self.source.work_on(segment.memory)  # Looking at the work forgets what is done.
+        ordering.drop_finished_queues(allocation)
 
     def _forget_abandoned_queues(self) -> None:
         known = self.known_free_lists()

@@ -33,6 +33,10 @@ class Timeline(ABC):
     """
 
     may_capture = False  # Whether it can record a CUDA graph.
+    # Whether the observer puts devmem's commands here behind all work on their buffers, and all later work behind
+    # them. It knows the queue by `address`.
+    is_observed = False
+    address = 0
 
     def __init__(self, handle: Any, in_order: bool) -> None:
         self.handle = handle
@@ -136,14 +140,16 @@ class Queue(Timeline):
 class Fence:
     """The work queued on a queue so far. Making or polling one never raises, as closing must not."""
 
-    def __init__(self, queue: Timeline) -> None:
+    def __init__(self, queue: Timeline | None, event: Event | None = None) -> None:
+        """With an event and no queue, it stands for that work alone."""
         self._queue = queue
-        self._event: Event | None = None
+        self._event = event
         self.done()
 
     def event(self) -> Event:
         # After a driver error a later event serves as well: it covers the same work and more.
         if self._event is None:
+            assert self._queue is not None
             self._event = self._queue.record()
         return self._event
 

@@ -6,7 +6,8 @@ import ctypes
 import os
 import re
 import threading
-from typing import TYPE_CHECKING, Any
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, cast
 
 from .._native.routes import Routes
 from . import holds, leaks, loader
@@ -37,6 +38,7 @@ class Registry:
     def __init__(self, public_pool: PublicPool) -> None:
         self.public_pool = public_pool
         self.routes = Routes(entered, self._search_pool)
+        self.opened_count = 0
         self._contexts: dict[tuple[str, Hashable], Context] = {}
         self._opening = threading.RLock()
         self._default_name: str | None = None
@@ -74,36 +76,61 @@ class Registry:
     def _default(self) -> Context:
         if (name := self._default_name) is not None:
             return self.context(name)
-        chosen = _chosen_by_environment() or _first_working_backend()
+        chosen = _chosen_by_environment() or _used_by_the_program() or _first_working_backend()
         found = self.context(chosen)
         # On CUDA the default follows CuPy's current device, so only the back end is remembered.
         self._default_name = chosen if found.backend == "cuda" else found.device.id
         return found
 
     def _by_name(self, name: str, index: int | None) -> Context:
-        if index is not None:
-            return self._get(name, index, None)
-        if not any(key[0] == name for key in list(self._contexts)):
+        if index is None and not any(key[0] == name for key in list(self._contexts)):
             loader.list_devices(name)
-        return self._get(name, loader.load(name).default_key(), None)
+        key = loader.load(name).default_key() if index is None else index
+        if (found := self._find(name, key)) is not None:
+            return found
+        with self._opening:
+            found = self._find(name, key) or self._choose(name, cast("int | None", key))
+            self._contexts[name, key] = found
+            return found
+
+    def _choose(self, name: str, index: int | None) -> Context:
+        """The context for a device: the program's own if it has exactly one there, or else a new one."""
+        loader.check_device(name, index)
+        backend = loader.load(name)
+        index, native = backend.choose(index)
+        if (found := self._find(name, index)) is not None:
+            return found
+        if native is None:
+            found = self._open(name, index, None)
+        else:
+            found = self._serving(native) or self._get(name, backend.key_of(native), native)
+        self._contexts[name, index] = found
+        return found
+
+    def _serving(self, queue: Any) -> Context | None:
+        return next((each for each in self.open_contexts() if each._device.owns(queue)), None)
 
     def _adopt(self, native: Any) -> Context:
         for name in loader.imported():
             key = loader.load(name).key_of(native)
             if key is not None:
-                return self._get(name, key, native)
+                found = self._get(name, key, native)
+                found._device.name_default_queue(native)
+                return found
         raise TypeError(
             "expected a name such as 'cuda:0', a CuPy Device or Stream, or a PyOpenCL Context or "
             f"CommandQueue, not {native!r}."
         )
 
-    def _get(self, name: str, key: Hashable, native: Any) -> Context:
+    def _find(self, name: str, key: Hashable) -> Context | None:
         found = self._contexts.get((name, key))
-        if found is not None and not found.closed:
+        return None if found is None or found.closed else found
+
+    def _get(self, name: str, key: Hashable, native: Any) -> Context:
+        if (found := self._find(name, key)) is not None:
             return found
         with self._opening:
-            found = self._contexts.get((name, key))
-            return self._open(name, key, native) if found is None or found.closed else found
+            return self._find(name, key) or self._open(name, key, native)
 
     def _open(self, name: str, key: Hashable, native: Any) -> Context:
         # These raise for a value that the import had to pass over.
@@ -123,6 +150,7 @@ class Registry:
         opened = self._contexts[name, key] = Context._over(device, self)
         for alias in aliases:
             self._contexts.setdefault((name, alias), opened)
+        self.opened_count += 1
         self.routes.clear()  # A queue that another context served may now have its own.
         return opened
 
@@ -157,7 +185,7 @@ class Registry:
         found = self._contexts.get((name, key))
         if found is None and not isinstance(key, int):
             # One context serves all the queues of a native context, so that they share a pool and a limit.
-            found = next((each for each in self.open_contexts() if each._device.owns(queue)), None)
+            found = self._serving(queue)
         return found or self.context(queue)
 
     def _after_fork(self) -> None:
@@ -189,6 +217,15 @@ def _how_to_choose(index: int) -> str:
     if index < len(cards):
         return f"Set CUDA_VISIBLE_DEVICES={cards[index]} and DEVMEM_DEVICE=cuda."
     return f"CUDA_VISIBLE_DEVICES={visible!r} has no cuda:{index}. Use one card and DEVMEM_DEVICE=cuda."
+
+
+def _used_by_the_program() -> str | None:
+    """A back end that is the only one imported, and in which the program has a context of its own."""
+    imported = loader.imported()
+    with suppress(Exception):  # It has no working driver, which the usual search will say.
+        if len(imported) == 1 and loader.load(imported[0]).has_programs_context():
+            return imported[0]
+    return None
 
 
 def _first_working_backend() -> str:

@@ -39,9 +39,10 @@ def ready(buffer: BufferBase, device: Device, queue: Queue | None = None) -> Reg
         ordering.note(allocation, queue)
     queue = queue or own
     ordering.follow_others(allocation, queue)
-    follow_transfers(allocation, queue)
-    # Until a handle is given out, an out-of-order queue holds only our own work, which is ordered.
-    if queue is not own or allocation.exposed:
+    if not queue.is_observed:
+        follow_transfers(allocation, queue)
+    # Until the buffer is exposed, an out-of-order queue holds only work that is ordered already.
+    if allocation.exposed or (queue is not own and not queue.is_observed):
         queue.follow(own)
     return Region(device.address_space, queue, handle, buffer._offset, buffer.nbytes, allocation)
 
@@ -115,16 +116,19 @@ def copy(target: Region, source: Region, scratch: Callable[[int], Region | None]
     if target.address_space != source.address_space:
         _copy_through_host(target, source, backwards=False)
         return
-    if source.allocation is not None:
+    is_ordered = queue.is_observed and source.allocation is not None and not source.allocation.exposed
+    if source.allocation is not None and not is_ordered:
         ordering.note(source.allocation, queue)
-    if source.queue is not queue:
+    if source.queue is not queue and not is_ordered:
         queue.follow(source.queue)
     shift = _shift(target, source)
     if shift is None or abs(shift) >= nbytes:
         queue.copy(target.handle, target.offset, source.handle, source.offset, nbytes)
     elif shift:
         _copy_overlapping(target, source, shift, scratch)
-    if source.queue is not queue:  # A kernel queued on the source next must not overtake the copy.
+    if (
+        source.queue is not queue and not is_ordered
+    ):  # The next kernel on the source must not overtake the copy.
         with suppress(CaptureError):  # The copy went into a graph, and has not run.
             source.queue.follow(queue)
 

@@ -8,7 +8,7 @@ from collections import Counter
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
-from .._core import leaks
+from .._core import holds, leaks
 from .._core.errors import LeakError, LeakWarning
 from .._core.ledger import ledger
 from .._core.sizes import parse_size
@@ -74,6 +74,7 @@ def no_leaks() -> Iterator[None]:
     and an exception from the block passes through unchecked. It sees what CuPy and PyOpenCL allocate by
     themselves only under `install()`.
     """
+    holds.release_ended()  # What a C library made earlier must not count as made inside.
     start = ledger.serial
     sizes: Counter[str] = Counter()
     counts: Counter[str] = Counter()

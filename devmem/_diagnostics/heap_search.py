@@ -86,6 +86,10 @@ def _namespaces() -> list[tuple[str, dict[str, Any]]]:
     ]
 
 
+def _family(kind: type) -> list[type]:
+    return [kind, *[each for child in type.__subclasses__(kind) for each in _family(child)]]
+
+
 class HeapSearch:
     """Looks for the open buffers and the keepalives of some allocations.
 
@@ -99,7 +103,12 @@ class HeapSearch:
         self.stopped_early = False
         self.visited = 0
         self._allocations = allocations
-        self._holder_types = {*BUFFERS, Keepalive, np.ndarray, *ledger.opaque_holders}
+        self._handle_types = {
+            kind: allocation_of
+            for base, allocation_of in ledger.handle_types.items()
+            for kind in _family(base)
+        }
+        self._holder_types = {*BUFFERS, Keepalive, np.ndarray, *ledger.opaque_holders, *self._handle_types}
         self._deadline = time.monotonic() + seconds
         self._source: dict[int, list[Any] | None] = {id(names): None for _, names in _namespaces()}
         self._source.update(dict.fromkeys(map(id, list(sys.modules.values()))))
@@ -153,6 +162,8 @@ class HeapSearch:
         allocation = value.allocation if type(value) is Keepalive else None
         if type(value) is np.ndarray:  # NumPy does not show the collector an array's base.
             allocation = pinned_allocation(value)
+        elif type(value) in self._handle_types:
+            allocation = self._handle_types[type(value)](value)
         elif type(value) in BUFFERS and value._allocation is not None and not value.closed:
             allocation = value._allocation
         return allocation if allocation in self._allocations else None

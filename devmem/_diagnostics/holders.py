@@ -112,7 +112,7 @@ def _in_library_pool(account: Account, library: str, usage: PoolUsage) -> list[s
 
 def allocations() -> list[Allocation]:
     """Every allocation that holds memory, external ones included."""
-    holds.release_ended(wait=True)
+    holds.release_ended()
     return ledger.allocations()
 
 

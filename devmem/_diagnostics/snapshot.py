@@ -231,7 +231,7 @@ def _read(account: Account, library: PoolUsage) -> Snapshot:
 
 def books() -> Snapshot:
     """A snapshot without `untracked_bytes`, which asks the system and so costs more than the rest."""
-    holds.release_ended(wait=True)
+    holds.release_ended()
     pools = library_pools()
     devices = {
         name: _read(account, total_usage(account, pools))

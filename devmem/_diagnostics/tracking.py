@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from .._core import leaks
+from .._core import holds, leaks
 from .._core.ledger import ledger
 from .._core.sanitizer import damage
 from .._native.counters import Gauge
@@ -54,6 +54,7 @@ class Tracking:
     """`on_news(is_urgent)` is called, in the allocating thread, when a report would now say something new."""
 
     def __init__(self, on_news: Callable[[bool], None]) -> None:
+        holds.release_ended()
         self.table = StackTable(ledger.sites)
         self.gauge = Gauge(ledger)
         self.first_serial = ledger.serial
@@ -147,8 +148,7 @@ class Tracking:
             self.holders.update(find_holders({stack: members}, seconds=_SEARCH_SECONDS))
             self._search_seconds += time.monotonic() - began
 
-    def _fail(self, account: Account, nbytes: int, detail: str) -> None:
-        line = ledger.sites.user().key
+    def _fail(self, account: Account, nbytes: int, detail: str, line: Line) -> None:
         if len(self.failure_times) < _MAX_FAILURES:
             self.failure_times.append(time.monotonic())
         if repeated := [each for each in self.failures if each.line == line]:

@@ -1,8 +1,8 @@
 cimport cython
 from cpython.ref cimport PyObject
 
-from .block_pool cimport Block, BlockPool, FreeList, Segment
-from .counters cimport ProcessTotals, SiteTotals
+from .block_pool cimport Block, BlockPool, FreeList, Segment, WholeMemory
+from .counters cimport DeviceTotals, ProcessTotals, SiteTotals
 from .link cimport Link
 from .sites cimport CallSite
 from .stacks cimport StackTotals
@@ -33,13 +33,13 @@ cdef class AllocationList:
 cdef class TrackedPool(BlockPool):
     cdef readonly ProcessTotals process
     cdef readonly bint closed
-    cdef public bint caching
+    cdef public bint caching, is_observed, has_limit
     cdef public object capture_probe, wrap
     cdef size_t rounding
     cdef Link members
     cdef object device_index, current_device, current_queue
     cdef FreeList default_list, last_list
-    cdef dict known_lists
+    cdef dict known_lists, aliases
     cdef readonly dict quarantined
 
     cdef inline bint is_current(self) except -1:
@@ -63,6 +63,8 @@ cdef class TrackedPool(BlockPool):
     @cython.final
     cdef inline int serve(self, Allocation allocation, error) except -1
     cdef int _serve_slowly(self, Allocation allocation, error, bint is_guarded, bint served) except -1
+    @cython.final
+    cdef inline Block *_take(self, Allocation allocation, size_t size) noexcept
     @cython.final
     cdef inline size_t _size_for(self, Allocation allocation) except? 0
     @cython.final
@@ -90,6 +92,9 @@ cdef class Allocation:
     cdef size_t padding  # The guard bytes on both sides together.
     cdef TrackedPool pool
     cdef Block *block
+    cdef WholeMemory leased  # The block's memory, once a handle has been made of it.
+    cdef bint owns_lease  # Whether the buffer still counts among that memory's holders.
+    cdef size_t credit  # What the pool's allowance was raised by, as the block counts on another device.
     cdef State first_state
     cdef Link _pool_link, _scope_link
     # Each of these two holds the allocation, and clears the pointer as it dies.
@@ -108,6 +113,7 @@ cdef class Allocation:
     cdef int _let_go_on_current_queue(self, CallSite closed_at) except -1
     cdef int _note_current_queue(self) except -1
     cdef inline int _settle(self, CallSite closed_at) except -1
+    cdef void _move_block(self, DeviceTotals device, size_t credit) noexcept
     cdef inline int _free(self, bint leaked, bint by_close) except -1
 
 
@@ -121,9 +127,10 @@ cdef class Keepalive:
 @cython.no_gc_clear
 cdef class RevocableHandle:
     cdef readonly Allocation allocation
+    cdef list events
     cdef object _handle
     cdef Keepalive _keepalive
     cpdef get(self)
 
 
-cpdef Keepalive track_external(totals, size_t nbytes, size_t address=*)
+cpdef Keepalive track_external(totals, size_t nbytes, size_t address=*, list calls=*)

@@ -3,17 +3,17 @@
 `State` in the .pxd names the steps, and `docs/architecture.md` draws them.
 
 Every handle that devmem gives out keeps the allocation's one `Keepalive`, whose destructor tells the
-allocation that the last handle has gone.
+allocation that the last handle has gone. On OpenCL the observer keeps it for them, as it counts their holders.
 """
 
 import sys
 
 cimport cython
-from cpython.ref cimport Py_INCREF, Py_XDECREF
+from cpython.ref cimport Py_INCREF
 from libc.stdint cimport SIZE_MAX, uint64_t
 
-from .block_pool cimport Fit
-from .counters cimport DeviceTotals, totals_for
+from .block_pool cimport Fit, any_fit
+from .counters cimport SiteTotals, totals_for
 from .link cimport owners
 
 from .._core.errors import fork_error
@@ -53,7 +53,7 @@ cdef class Allocation:
 
     `free_list` is where the block goes back to, and so says which queues may have work on it. `queue` is
     the library's own object for the first of them, or None for the context's default. `exposed` is set
-    once the program has had a handle. `advice` replaces the usual advice in a `ReleasedError`.
+    once the program may have queued work that devmem did not see. `advice` replaces the usual advice in a `ReleasedError`.
     `last_transfer` is the Python layer's note of the latest copy that did not wait.
 
     Under the sanitizer, `guards` is its note of the guard bytes, of which `front` lie before the data.
@@ -72,11 +72,6 @@ cdef class Allocation:
         """The bytes that its block must have."""
         return self.nbytes + self.padding
 
-    @property
-    def is_a_librarys(self):
-        """Whether an allocator made it, so that no buffer ever owned it."""
-        return self.first_state == State.HELD
-
     def pad(self, size_t front, size_t back):
         """Ask for guard bytes around the data, before the allocation is served."""
         self.front, self.padding = front, front + back
@@ -92,18 +87,31 @@ cdef class Allocation:
     def block_size(self):
         return 0 if self.block == NULL else self.block.size
 
-    @property
-    def view(self):
-        """An object of the back end's that stays with the block until that is split or merged."""
-        return None if self.block == NULL or self.block.view == NULL else <object>self.block.view
+    def count_on(self, DeviceTotals device not None):
+        """Move it to the books of another device of its context."""
+        cdef SiteTotals row = totals_for(device, self.site, self.label)
+        cdef long long nbytes = self.nbytes
+        if self.state == State.NEW or self.state == State.FREED:
+            return
+        if self.state == State.EXTERNAL:
+            self.totals.count_external(-1, -nbytes)
+            row.count_external(1, nbytes)
+        else:
+            # A pool's default limit is its own device's size, and so does not cover another device.
+            is_exempt = device is not self.pool.totals and not self.pool.has_limit
+            self._move_block(device, self.block.size if is_exempt else 0)
+            self.totals.count_in_use(-1, -nbytes)
+            row.count_in_use(1, nbytes)
+        if self.state == State.RETAINED:
+            self.totals.count_retained(-1, -nbytes)
+            row.count_retained(1, nbytes)
+        self.totals = row
 
-    @view.setter
-    def view(self, value):
-        cdef PyObject *previous
-        if self.block != NULL:
-            Py_INCREF(value)
-            previous, self.block.view = self.block.view, <PyObject *>value
-            Py_XDECREF(previous)
+    cdef void _move_block(self, DeviceTotals device, size_t credit) noexcept:
+        self.totals.device.reserved -= self.block.size
+        device.reserved += self.block.size
+        self.pool.allowance += credit - self.credit
+        self.credit = credit
 
     def swap_free_list(self, FreeList expected not None, FreeList replacement not None):
         """Change `free_list`, unless another thread has changed it from `expected` first."""
@@ -185,6 +193,9 @@ cdef class Allocation:
     cdef inline int _let_go(self, CallSite closed_at) except -1:
         if self.pool.process.forked:
             return 0
+        if self.owns_lease:
+            self.owns_lease = False
+            self.leased.disown()
         if not self.exposed or self.pool.current_queue is None:
             return self._settle(closed_at)
         return self._let_go_on_current_queue(closed_at)
@@ -244,6 +255,10 @@ cdef class Allocation:
             self.stack_totals.remove(self.nbytes, self.pool.process.collecting)
         if leaked:
             self.pool.totals.leaked_count += 1
+        if self.totals.device is not self.pool.totals:
+            self._move_block(self.pool.totals, 0)
+        if self.leased is not None:
+            self.leased.end_lease(0 if self.closed_at is None else self.closed_at.number)
         self.state, self.free_list = State.FREED, None
         self._pool_link.unlink()
         if self.scope is not None:
@@ -256,9 +271,7 @@ cdef class Allocation:
             needs_policy = is_unwanted or not target.reusable
             self.block = NULL
         # The change is complete, so destructors may run from here on. A closed buffer must pin no queue.
-        self.queue = self.scope = None
-        if self.pool.stale_views:
-            self.pool.drop_stale_views()
+        self.queue = self.scope = self.leased = None
         if needs_policy:
             self.pool.after_free(target)
         if self.guards is not None:
@@ -293,6 +306,13 @@ cdef class Keepalive:
 cdef class RevocableHandle:
     """A buffer's handle. Arrays that reach their memory only through this lose it when the buffer closes."""
 
+    def shared_events(self):
+        """The one list of events for all those arrays, where the library's arrays have such a list."""
+        cdef list fresh = []  # Making it can let another thread in, so it is made before the test.
+        if self.events is None:
+            self.events = fresh
+        return self.events
+
     cpdef get(self):
         """The handle, which holds the memory for as long as the caller has it."""
         if self.allocation.pool.process.forked:
@@ -309,19 +329,24 @@ cdef class RevocableHandle:
 
 
 cdef int _revoke(RevocableHandle revocable) except -1:
-    handle, keepalive = revocable._handle, revocable._keepalive
-    revocable._handle, revocable._keepalive = None, None
-    del handle, keepalive
+    handle, keepalive, events = revocable._handle, revocable._keepalive, revocable.events
+    revocable._handle = revocable._keepalive = revocable.events = None
+    del events, handle, keepalive
     return 0
 
 
-cpdef Keepalive track_external(totals, size_t nbytes, size_t address=0):
-    """Count an allocation that a library made by itself, for as long as the result lives."""
+cpdef Keepalive track_external(totals, size_t nbytes, size_t address=0, list calls=None):
+    """Count an allocation that a library made by itself, for as long as the result lives.
+
+    `calls` are those that it was made in, innermost first, if that was not here and now.
+    """
     cdef ProcessTotals process = (<DeviceTotals?>totals).process
     cdef Allocation allocation = Allocation.__new__(Allocation)
-    cdef StackTotals stack = None if process.stacks is None else process.stacks.current(None, totals)
+    cdef StackTotals stack = None
+    if process.stacks is not None:
+        stack = process.stacks.current(None, totals, calls)
     # The stack has the user's line already, which saves a second walk.
-    cdef CallSite site = stack.site if stack is not None and stack.calls else process.sites.user()
+    cdef CallSite site = stack.site if stack is not None and stack.calls else process.sites.user(calls)
     allocation.nbytes, allocation.address, allocation.label = nbytes, address, None
     allocation.site, allocation.stack_totals = site, stack
     allocation.totals = totals_for(<DeviceTotals>totals, site, None)

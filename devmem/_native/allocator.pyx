@@ -41,5 +41,5 @@ cdef class Allocator:
             return pool.wrap(allocation, None)
         cdef Keepalive keepalive = allocation.keepalive()
         pool.serve(allocation, self._error)
-        allocation.exposed = True
+        allocation.exposed = not pool.is_observed
         return pool.wrap(allocation, keepalive)

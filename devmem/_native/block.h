@@ -1,8 +1,6 @@
 // A block, and the ordered index in which free blocks are searched for the best fit.
 #pragma once
 
-#include <Python.h>
-
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
@@ -10,7 +8,7 @@
 #include <tuple>
 #include <vector>
 
-#include "link.h"
+#include "linked_list.h"
 
 struct Block;
 
@@ -26,6 +24,7 @@ using BlockSet = std::set<Block *, ByFit>;
 struct Block {
     size_t size = 0;
     size_t offset = 0;
+    size_t surplus = 0;  // While a whole segment is in use: the bytes that its request did not ask for.
     uint64_t segment_number = 0;
     void *segment = nullptr;
     Block *before = nullptr;  // Its neighbours in the segment.
@@ -36,8 +35,6 @@ struct Block {
     Block *below = nullptr;  // The next block in its bin, or in the pool's stack of spare structs.
     uint64_t stamp = 0;      // When it joined its free list, on that list's clock.
     Link age;
-
-    PyObject *view = nullptr;  // An object that the back end keeps for as long as the block stays whole.
 
     // A block brings its own tree node, so that adding it to an index allocates nothing and cannot fail.
     BlockSet::node_type node;

@@ -1,6 +1,5 @@
 cimport cython
-from cpython.ref cimport PyObject
-from libc.stdint cimport uint64_t
+from libc.stdint cimport SIZE_MAX, UINT64_MAX, uint64_t
 
 from .counters cimport DeviceTotals
 from .link cimport Link
@@ -9,7 +8,7 @@ from .link cimport Link
 cdef extern from "block.h":
     cdef cppclass Block:
         Block() except +
-        size_t size, offset
+        size_t size, offset, surplus
         uint64_t segment_number, stamp
         void *segment
         void *free_list
@@ -18,7 +17,6 @@ cdef extern from "block.h":
         Block *below
         bint binned
         Link age
-        PyObject *view
 
     cdef cppclass FreeIndex:
         void set_class_count(size_t count) except +
@@ -44,6 +42,21 @@ cdef struct Fit:
     bint recurring_only
     uint64_t max_stamp
     size_t patience  # How many blocks that are large enough to pass over, before giving up.
+    bint whole  # Whether the block is a whole segment. Its memory is then asked, with the next three fields.
+    size_t queue
+    bint is_queue_named, may_wait
+
+
+cdef inline Fit any_fit(size_t size, bint small, size_t max_unit) noexcept:
+    """For a part of any segment that was fetched for up to `max_unit` bytes."""
+    return Fit(size, small, max_unit, max_unit, False, UINT64_MAX, SIZE_MAX, False, 0, False, False)
+
+
+cdef class WholeMemory:
+    cdef bint is_free_for(self, size_t queue, bint is_queue_named, bint may_wait) noexcept
+    cdef object handle(self, allocation)
+    cdef int disown(self) except -1
+    cdef void end_lease(self, int closed_at) noexcept
 
 
 @cython.final
@@ -67,7 +80,7 @@ cdef class Segment:
 cdef class FreeList:
     cdef readonly bint reusable
     cdef readonly uint64_t stamp
-    cdef size_t queue_id
+    cdef size_t queue_id, queue_address
     cdef bint may_capture
     cdef FreeIndex small, large
     cdef Link by_age, binned_small, binned_large
@@ -78,7 +91,8 @@ cdef class FreeList:
 
 cdef class BlockPool:
     cdef readonly DeviceTotals totals
-    cdef readonly size_t reserved, in_use
+    cdef readonly size_t reserved, in_use, surplus
+    cdef public bint keeps_whole
     cdef public size_t peak, limit, allowance
     cdef public size_t small_size, busy_ratio, idle_ratio, max_surplus, headroom
     cdef public double slack
@@ -86,7 +100,6 @@ cdef class BlockPool:
     cdef Link segments, idle, reusable_lists, pending_lists
     cdef Block *spares
     cdef uint64_t segment_count
-    cdef list stale_views
 
     cdef inline int prepare(self) except -1:
         """Allocate the structs that the next change may need, so that it cannot fail half way."""
@@ -96,9 +109,9 @@ cdef class BlockPool:
             block.below, self.spares = self.spares, block
         return 0
 
-    cdef int drop_stale_views(self) except -1
     cpdef size_t ceiling(self, size_t size) noexcept
     cdef Fit usual_fit(self, size_t size) noexcept
+    cdef Block *take_whole(self, FreeList own, size_t size, bint is_queue_named, bint may_wait) noexcept
     cdef Block *take_block(self, FreeList own, size_t size) noexcept
     cdef Block *take_best_fit(self, FreeList own, size_t size) noexcept
     cdef Block *take_fitting(self, FreeList own, Fit *fit) noexcept

@@ -14,11 +14,14 @@ list's stamp, records an event, and calls `advance` with that stamp once the eve
 
 A block that comes back to a reusable list first goes, whole, into a *bin* of blocks of its size, because
 loops ask for the same sizes again. Bins are flushed into the list's index when a request finds no fit.
+
+A pool that `keeps_whole` cuts nothing and has no bins: each block is a whole segment, which may be larger than
+the request. Its segments' memory knows its own work, and is asked before a block is taken.
 """
 
 cimport cython
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
-from cpython.ref cimport Py_DECREF, Py_INCREF, Py_XDECREF
+from cpython.ref cimport Py_DECREF, Py_INCREF, Py_XDECREF, PyObject
 from libc.stdint cimport SIZE_MAX, UINT64_MAX
 from libcpp.pair cimport pair
 from libcpp.queue cimport priority_queue
@@ -26,16 +29,34 @@ from libcpp.queue cimport priority_queue
 from .link cimport PyList_Append
 
 
-cdef extern from "Python.h":
-    int try_append "PyList_Append"(list target, PyObject *item)
-    void PyErr_Clear()
-
-
 cdef enum:
     PATIENCE = 32  # Keeps the cost of a search flat when thousands of idle segments are too large to split.
 
 
 include "blocks.pxi"
+
+
+cdef class WholeMemory:
+    """The memory of a segment that is never cut. A back end's subclass sees the work that is queued on it."""
+
+    cdef bint is_free_for(self, size_t queue, bint is_queue_named, bint may_wait) noexcept:
+        """Whether a request can have it. It runs no Python.
+
+        `queue` is the address of the request's queue if that runs in order, or else 0. With `may_wait`, the
+        new owner accepts that its work will wait for the old owner's.
+        """
+        return False
+
+    cdef object handle(self, allocation):
+        """A new handle for the program, which holds the allocation."""
+        raise NotImplementedError
+
+    cdef int disown(self) except -1:
+        """The buffer has closed or died, so only handles hold the allocation from here on."""
+        return 0
+
+    cdef void end_lease(self, int closed_at) noexcept:
+        """The allocation was freed. `closed_at` is the number of a `CallSite`, or 0. It runs no Python."""
 
 
 @cython.final
@@ -51,16 +72,18 @@ cdef class Segment:
 cdef class FreeList:
     """`queue_id` is the ``id`` of the library's queue object, which a subclass must keep alive.
 
-    `may_capture` says that the queue can record a CUDA graph.
+    `queue_address` is the driver's own handle, for `WholeMemory`. `may_capture` says that the queue can record
+    a CUDA graph.
     """
 
-    def __init__(self, bint reusable, size_t queue_id=0, bint may_capture=False):
+    def __init__(self, bint reusable, size_t queue_id=0, bint may_capture=False, size_t queue_address=0):
         self.set_class_count(MAX_CLASSES if reusable else 1)
         if reusable:
             self.bins = <Block **>PyMem_Calloc(BIN_COUNT, sizeof(Block *))
             if self.bins == NULL:
                 raise MemoryError
         self.reusable, self.queue_id, self.may_capture = reusable, queue_id, may_capture
+        self.queue_address = queue_address
         self.link.owner = <void *>self
 
     def __dealloc__(self):
@@ -77,6 +100,8 @@ cdef class BlockPool:
 
     A larger request splits a segment whose `unit` is at most `busy_ratio` times its size, or `idle_ratio`
     times if the segment is idle, and at most `max_surplus` bytes more than its size.
+    A whole segment serves a request of down to half its size, while the `surplus` of all those in use stays
+    within `max_surplus`.
     It reserves up to `limit` bytes, and `allowance` more for the sanitizer's guards.
     """
 
@@ -84,7 +109,6 @@ cdef class BlockPool:
         self.totals = totals
         self.ready = FreeList(False)
         self.ready.set_class_count(MAX_CLASSES)
-        self.stale_views = []
         self.limit = self.max_surplus = SIZE_MAX >> 1
         self.slack = self.busy_ratio = self.idle_ratio = 1
 
@@ -101,21 +125,26 @@ cdef class BlockPool:
     def __class_getitem__(cls, item):
         return cls
 
-    cdef int drop_stale_views(self) except -1:
-        """Call it after a change, as the views' destructors may run Python."""
-        del self.stale_views[:]
-        return 0
-
     cpdef size_t ceiling(self, size_t size) noexcept:
         """The most to reserve with one more block in use: `slack` times its peak, plus `headroom`."""
-        return <size_t>(self.slack * max(self.peak, self.in_use + size)) + self.headroom
+        return <size_t>(self.slack * max(self.peak, self.in_use - self.surplus + size)) + self.headroom
 
     cdef Fit usual_fit(self, size_t size) noexcept:
-        cdef Fit fit = Fit(size, size < self.small_size, SIZE_MAX, SIZE_MAX, False, UINT64_MAX, PATIENCE)
-        if not fit.small:
+        cdef Fit fit = any_fit(size, size < self.small_size, SIZE_MAX)
+        fit.patience = PATIENCE
+        if self.keeps_whole:
+            fit.whole = fit.may_wait = True
+            fit.max_idle_unit = size + min(size, self.max_surplus - min(self.surplus, self.max_surplus))
+        elif not fit.small:
             fit.max_busy_unit = min(size * self.busy_ratio, size + self.max_surplus)
             fit.max_idle_unit = min(size * self.idle_ratio, size + self.max_surplus)
         return fit
+
+    cdef Block *take_whole(self, FreeList own, size_t size, bint is_queue_named, bint may_wait) noexcept:
+        cdef Fit fit = self.usual_fit(size)
+        fit.queue = own.queue_address if own.reusable else 0
+        fit.is_queue_named, fit.may_wait = is_queue_named, may_wait
+        return self.take_fitting(own, &fit)
 
     cdef Block *take_block(self, FreeList own, size_t size) noexcept:
         """A block that the queue of `own` can use at once: from its bin, or else the best fit."""
@@ -172,10 +201,12 @@ cdef class BlockPool:
     cdef void give_block(self, Block *block, FreeList target) noexcept:
         """Take back a block, on which the queues that `target` stands for may still have work."""
         self.in_use -= block.size
+        self.surplus -= block.surplus
+        block.surplus = 0
         (<Segment>block.segment).add_users(-1)
         if (<Segment>block.segment).users == 0:
             self.idle.append((<Segment>block.segment).idle_link)
-        if not target.reusable:
+        if self.keeps_whole or not target.reusable:
             _insert(self, block, target)
             return
         cdef Block **bin = _bin(target, block.size)
@@ -192,7 +223,6 @@ cdef class BlockPool:
     def flush(self, FreeList source not None):
         """Empty a list's bins, so that its `stamp` covers every block in it."""
         _flush_all(self, source)
-        self.drop_stale_views()
 
     def advance(self, FreeList source not None, uint64_t stamp):
         """Make ready the blocks that joined `source` up to `stamp`, as their work is done."""
@@ -203,7 +233,6 @@ cdef class BlockPool:
                 break
             _remove(block)
             _merge_and_insert(self, block, self.ready)
-        self.drop_stale_views()
 
     def reusable_free_lists(self):
         """The queues' own lists that hold a block."""
@@ -213,8 +242,8 @@ cdef class BlockPool:
         """The pending lists that hold a block, oldest first."""
         return _occupied(&self.pending_lists, most)
 
-    def find_waiting(self, size_t size):
-        """A pending or reusable list with a block that fits, pending ones and older ones first."""
+    def find_waiting(self, size_t size, FreeList own=None):
+        """A list other than `own` and the ready one with a block that fits, pending ones and older ones first."""
         cdef Fit fit = self.usual_fit(size)
         cdef Link *heads[2]
         cdef Link *link
@@ -222,7 +251,7 @@ cdef class BlockPool:
         for index in range(2):
             link = heads[index].next
             while link != heads[index]:
-                if _find(<FreeList>link.owner, &fit) != NULL:
+                if link.owner != <void *>own and _find(<FreeList>link.owner, &fit) != NULL:
                     return <FreeList>link.owner
                 link = link.next
         return None
@@ -252,6 +281,31 @@ cdef class BlockPool:
             largest_first.pop()
             found.append(segment)
             total += segment.size
+        return found
+
+    def oldest_whole_segments(self, size_t nbytes, FreeList own not None):
+        """Those that have been idle longest, until they add up to `nbytes`.
+
+        It leaves out those that the queue of `own` could not use at once, and puts them last for the next call.
+        """
+        cdef list found = []
+        cdef Segment segment
+        cdef size_t total = 0, passed = 0, queue = own.queue_address if own.reusable else 0
+        cdef Link busy
+        cdef Link *link = self.idle.next
+        while link != &self.idle and total < nbytes and passed <= PATIENCE:
+            segment, link = <Segment>link.owner, link.next
+            if _is_quiet(self, segment, own) and (<WholeMemory>segment.memory).is_free_for(queue, False, False):
+                found.append(segment)
+                total += segment.size
+            else:
+                segment.idle_link.unlink()
+                busy.append(segment.idle_link)
+                passed += 1
+        while not busy.alone():
+            link = busy.next
+            link.unlink()
+            self.idle.append(link[0])
         return found
 
     def remove_segment(self, Segment segment not None, list waits_for not None):
@@ -290,5 +344,4 @@ cdef class BlockPool:
         Py_DECREF(segment)
         if self.segments.alone():
             del self.totals.pools[self]
-        self.drop_stale_views()
         return True

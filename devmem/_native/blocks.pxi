@@ -13,6 +13,8 @@ cdef inline FreeIndex *_index(FreeList source, bint small) noexcept:
 cdef inline Block *_find(FreeList source, Fit *fit) noexcept:
     if source.by_age.alone():
         return NULL
+    if fit.whole:
+        return _find_whole(source, fit)
     cdef FreeIndex *index = _index(source, fit.small)
     cdef Block *block = index.smallest(fit.size)
     cdef size_t passed = 0, max_unit
@@ -29,10 +31,38 @@ cdef inline Block *_find(FreeList source, Fit *fit) noexcept:
     return NULL
 
 
+cdef uint64_t _last_place = UINT64_MAX >> 1  # Above every segment's number.
+
+
+cdef Block *_find_whole(FreeList source, Fit *fit) noexcept:
+    """A block that is still busy moves behind the others of its size, so that the next search meets others."""
+    global _last_place
+    cdef Block *busy[PATIENCE]
+    cdef Block *found = NULL
+    cdef Block *block = source.large.smallest(fit.size)
+    cdef size_t index, passed = 0
+    while block != NULL and block.size <= fit.max_idle_unit and passed < PATIENCE:
+        if block.stamp <= fit.max_stamp and (<WholeMemory>(<Segment>block.segment).memory).is_free_for(
+            fit.queue, fit.is_queue_named, fit.may_wait
+        ):
+            found = block
+            break
+        busy[passed], block = block, source.large.next(block)
+        passed += 1
+    for index in range(passed):
+        source.large.remove(busy[index])
+        _last_place += 1
+        busy[index].segment_number = _last_place
+        source.large.add(busy[index])
+    return found
+
+
 cdef Block *_cut(BlockPool pool, Block *block, size_t size) noexcept:
     """Put the first `size` bytes of a free block to use. The rest keeps its list and its age."""
-    if block.size == size:
+    if block.size == size or pool.keeps_whole:
         _remove(block)
+        block.surplus = block.size - size
+        pool.surplus += block.surplus
         return _occupy(pool, block)
     cdef FreeIndex *index = _index(<FreeList>block.free_list, (<Segment>block.segment).small)
     cdef Block *front = _new_block(pool, <Segment>block.segment, block.offset, size)
@@ -46,7 +76,6 @@ cdef Block *_cut(BlockPool pool, Block *block, size_t size) noexcept:
     block.offset += size
     block.size -= size
     index.add(block)
-    _drop_view(pool, block)
     return _occupy(pool, front)
 
 
@@ -55,7 +84,7 @@ cdef inline Block *_occupy(BlockPool pool, Block *block) noexcept:
     (<Segment>block.segment).add_users(1)
     (<Segment>block.segment).idle_link.unlink()
     pool.in_use += block.size
-    pool.peak = max(pool.peak, pool.in_use)
+    pool.peak = max(pool.peak, pool.in_use - pool.surplus)
     return block
 
 
@@ -110,7 +139,6 @@ cdef inline void _absorb_next(BlockPool pool, Block *block) noexcept:
     block.after = absorbed.after
     if block.after != NULL:
         block.after.before = block
-    _drop_view(pool, block)
     _recycle(pool, absorbed)
 
 
@@ -151,17 +179,7 @@ cdef inline Block *_new_block(BlockPool pool, Segment segment, size_t offset, si
 
 
 cdef inline void _recycle(BlockPool pool, Block *block) noexcept:
-    _drop_view(pool, block)
     block.below, pool.spares = pool.spares, block
-
-
-cdef inline void _drop_view(BlockPool pool, Block *block) noexcept:
-    if block.view != NULL:
-        if try_append(pool.stale_views, block.view) == 0:
-            Py_XDECREF(block.view)
-        else:  # The host is out of memory. Leaking the view is better than running its destructor here.
-            PyErr_Clear()
-        block.view = NULL
 
 
 cdef inline void _enlist(BlockPool pool, FreeList target) noexcept:

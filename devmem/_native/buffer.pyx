@@ -15,6 +15,7 @@ from cpython.slice cimport PySlice_AdjustIndices, PySlice_Unpack
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
 
 from .allocation cimport Allocation, Keepalive, State
+from .block_pool cimport Segment, WholeMemory
 from .capture cimport Capture, current_capture
 from .instance cimport instance_of
 
@@ -176,6 +177,20 @@ cdef class BufferBase:
             keepalive = owner._allocation.keepalive()
             owner._revocable = owner._allocation.revocable(owner._pool.wrap(owner._allocation, keepalive))
         return owner._revocable
+
+    @property
+    def _data(self):
+        """What a raw kernel takes: a CuPy ``MemoryPointer``, or a ``cl.Buffer`` (None when empty).
+
+        While you hold it, it keeps the memory, also after close. On OpenCL it raises `ValueError` for a view
+        whose start is not aligned.
+        """
+        cdef Allocation allocation = self._allocation
+        self.check_open()
+        is_usual = allocation.pool.is_observed and allocation.guards is None and not allocation.exposed
+        if is_usual and self._nbytes == allocation.nbytes and allocation.block != NULL:
+            return (<WholeMemory>(<Segment>allocation.block.segment).memory).handle(allocation)
+        return self._any_data()
 
     def _rows(self, index):
         """A view of one row, or of a slice of rows."""

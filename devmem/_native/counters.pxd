@@ -38,7 +38,7 @@ cdef class DeviceTotals:
 @cython.final
 @cython.no_gc
 cdef class SiteTotals:
-    cdef DeviceTotals device
+    cdef readonly DeviceTotals device
     cdef readonly tuple key
     cdef readonly object label
     cdef readonly int64_t count, nbytes  # Of everything: live, retained and external.

@@ -1,7 +1,7 @@
 from cpython.ref cimport PyObject
 
 
-cdef extern from "link.h":
+cdef extern from "linked_list.h":
     cdef cppclass Link:
         Link *next
         void *owner

@@ -23,6 +23,7 @@ cdef extern from "frames.h":
         bint at_end()
         void advance()
         size_t instruction()
+        void *code()
 
     FrameCursor own_frames()
 
@@ -39,7 +40,7 @@ cpdef enum Origin:
 @cython.no_gc
 cdef class CallSite:
     cdef readonly object code
-    cdef readonly int offset, origin
+    cdef readonly int offset, origin, number
     cdef readonly tuple key
     cdef size_t instruction
     cdef object totals  # The SiteTotals of the last allocation made here.
@@ -48,10 +49,12 @@ cdef class CallSite:
 @cython.final
 cdef class SiteFinder:
     cdef object _origin_of
-    cdef list _cache
+    cdef list _cache, _keys
+    cdef dict _numbers
     cdef CallSite _unknown
     cpdef CallSite caller(self)
-    cpdef CallSite user(self)
+    cpdef CallSite user(self, list calls=*)
+    cdef CallSite _new_site(self, tuple key)
     cdef CallSite site_of(self, frame)
     cdef CallSite _search(self, int wanted)
     cdef CallSite _search_frame_objects(self, int wanted)

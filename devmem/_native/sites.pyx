@@ -29,7 +29,8 @@ def describe(file, line, function):
 cdef class CallSite:
     """One call in the source. It keeps the code object, and never the frame with its variables.
 
-    `key` is the file, line and function, which all the calls on one line share.
+    `key` is the file, line and function, which all the calls on one line share. `number` stands for that key
+    where no Python object can be kept.
     """
 
     def __str__(self):
@@ -49,14 +50,39 @@ cdef class SiteFinder:
         self._unknown = CallSite()
         self._unknown.key = ("<unknown>", 0, "<unknown>")
         self._cache = [self._unknown] * SLOTS
+        self._keys, self._numbers = [self._unknown.key], {}
 
     cpdef CallSite caller(self):
         """The nearest line outside devmem."""
         return self._search(Origin.PLUMBING)
 
-    cpdef CallSite user(self):
-        """The nearest line outside the standard library and installed packages, or else the next best."""
-        return self._search(Origin.USER)
+    cpdef CallSite user(self, list calls=None):
+        """The nearest line outside the standard library and installed packages, or else the next best.
+
+        It looks in `calls`, innermost first, or else in this thread's stack.
+        """
+        if calls is None:
+            return self._search(Origin.USER)
+        cdef CallSite site, best = self._unknown
+        for site in calls:
+            if site.origin > best.origin:
+                best = site
+        return best
+
+    def site_at(self, tuple key not None):
+        """A site for a line that was read earlier, and whose code is not known."""
+        return self._new_site(key)
+
+    def key_of(self, int number):
+        return self._keys[number]
+
+    cdef CallSite _new_site(self, tuple key):
+        cdef CallSite site = CallSite()
+        site.key, site.origin = key, self._origin_of(key[0])
+        site.number = self._numbers.setdefault(key, len(self._keys))
+        if site.number == len(self._keys):
+            self._keys.append(key)
+        return site
 
     def other_threads(self):
         """The calls that each other thread is in, innermost first, by the thread's id. It keeps no frame."""
@@ -73,10 +99,9 @@ cdef class SiteFinder:
         cdef size_t instruction = instruction_of(<PyFrameObject *>frame)
         cdef CallSite site = <CallSite>self._cache[_slot(instruction)]
         if site.instruction != instruction:
-            site = CallSite()
-            site.code, site.offset, site.instruction = frame.f_code, frame.f_lasti, instruction
-            site.key = (site.code.co_filename, frame.f_lineno or 0, site.code.co_name)
-            site.origin = self._origin_of(site.key[0])
+            code = frame.f_code
+            site = self._new_site((code.co_filename, frame.f_lineno or 0, code.co_name))
+            site.code, site.offset, site.instruction = code, frame.f_lasti, instruction
             self._cache[_slot(instruction)] = site
         return site
 

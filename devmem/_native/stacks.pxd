@@ -36,5 +36,5 @@ cdef class StackTable:
     cdef SiteFinder sites
     cdef StackTotals root
     cdef Py_ssize_t size
-    cdef StackTotals current(self, CallSite site, device)
+    cdef StackTotals current(self, CallSite site, device, list calls)
     cdef StackTotals _caller(self, StackTotals stack, CallSite call, Py_ssize_t max_size)

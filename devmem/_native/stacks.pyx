@@ -30,7 +30,7 @@ cdef class StackTotals:
         return [(each.start, each.low_count, each.low_bytes, each.high_bytes) for each in copy]
 
     cdef void add(self, int64_t nbytes, int64_t serial) noexcept:
-        cdef size_t index
+        cdef int index
         cdef Stretch *stretch
         if self.allocations % self.stride == 0:
             if self.history.size() == MAX_STRETCHES:
@@ -75,25 +75,32 @@ cdef class StackTable:
     def __init__(self, SiteFinder sites not None):
         self.sites, self.stacks, self.root = sites, [], _new_stack(())
 
-    cdef StackTotals current(self, CallSite site, device):
-        """The calling thread's stack. `site` is the line to name, or None for the nearest of the user's."""
+    cdef StackTotals current(self, CallSite site, device, list calls):
+        """The stack of `calls`, or else the calling thread's.
+
+        `site` is the line to name, or None for the nearest of the user's.
+        """
         cdef StackTotals stack = self.root
         cdef CallSite call
-        cdef int user_calls = 0, library_calls = 0
-        frame = calling_frame()
-        while frame is not None and stack is not None and user_calls < MAX_USER_CALLS:
-            call = self.sites.site_of(frame)
+        cdef int user_calls = 0, library_calls = 0, depth = 0
+        frame = calling_frame() if calls is None else None
+        while stack is not None and user_calls < MAX_USER_CALLS:
+            if frame is not None:
+                call, frame = self.sites.site_of(frame), frame_below(frame)
+            elif calls is not None and depth < len(calls):
+                call, depth = calls[depth], depth + 1
+            else:
+                break
             if call.origin == Origin.USER or (
                 call.origin == Origin.LIBRARY and library_calls < MAX_LIBRARY_CALLS
             ):
                 user_calls += call.origin == Origin.USER
                 library_calls += call.origin == Origin.LIBRARY
                 stack = self._caller(stack, call, MAX_STACKS)
-            frame = frame_below(frame)
         if stack is None or stack is self.root:
-            stack = self._caller(self.root, self.sites.user(), MAX_LINES) or self.root
+            stack = self._caller(self.root, self.sites.user(calls), MAX_LINES) or self.root
         if stack.site is None:
-            site = site or self.sites.user()
+            site = site or self.sites.user(calls)
             stack.history.reserve(MAX_STRETCHES)
             if stack.site is None:  # Finding the site can let another thread in.
                 stack.site = site

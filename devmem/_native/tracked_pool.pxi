@@ -15,11 +15,14 @@ cdef class TrackedPool(BlockPool):
     - `refuse_in_capture(free_list)` raises if a CUDA graph is being captured. It is asked only after
       `capture_probe(device_index, queue, is_current)` has said that one may be.
     - `wrap(allocation, keepalive)` makes the library's handle.
-    - `note_queue(allocation, queue)` makes reuse wait for one more queue. `use_queue` also orders it.
+    - `note_queue(allocation, queue)` makes reuse wait for one more queue.
     - `after_free(free_list)` follows a free that needs a fence, or that leaves an unwanted segment idle.
     - `quarantine` is the sanitizer's. It is told to `inspect` an allocation with guards, and to `admit` one
       that was freed into `quarantined`.
     - `report_leak(allocation)` and `released_error(allocation)` word the warning and the error.
+
+    `is_observed` says that devmem sees each command on the pool's memory, which is then a `WholeMemory`.
+    `has_limit` says that `limit` is below the device's size.
     """
 
     def __init__(self, DeviceTotals totals, size_t alignment, device_index, current_device, current_queue):
@@ -29,7 +32,7 @@ cdef class TrackedPool(BlockPool):
         self.device_index = device_index
         self.current_device, self.current_queue = current_device, current_queue
         self.caching = True
-        self.known_lists, self.quarantined = {}, {}
+        self.known_lists, self.aliases, self.quarantined = {}, {}, {}
 
     def allocations(self):
         return owners(&self.members)
@@ -39,12 +42,21 @@ cdef class TrackedPool(BlockPool):
         for own in self.known_free_lists():
             self.forget_queue(own)
 
-    def remember_queue(self, FreeList own not None, bint is_default):
-        """Serve requests for this list's queue from now on, without calling `find_free_list`."""
-        if not self.closed:
-            self.known_lists[own.queue_id] = own
-            if is_default:
-                self.default_list = own
+    def remember_queue(self, FreeList own not None, handle):
+        """Serve requests for this list's queue from now on, without calling `find_free_list`.
+
+        `handle` is what a request named: None for the default, or the library's object. The program may have
+        several objects for one queue. Of those that are not the list's own, the latest is remembered.
+        """
+        if self.closed:
+            return
+        self.known_lists[own.queue_id] = own
+        if handle is None:
+            self.default_list = own
+        elif id(handle) != own.queue_id:
+            previous = self.aliases.pop(own, None)
+            self.known_lists.pop(id(previous), None)
+            self.aliases[own], self.known_lists[id(handle)] = handle, own
 
     def known_free_lists(self):
         return list(self.known_lists.values())
@@ -54,6 +66,8 @@ cdef class TrackedPool(BlockPool):
             self.last_list = None
         if self.default_list is own:
             self.default_list = None
+        alias = self.aliases.pop(own, None)
+        self.known_lists.pop(id(alias), None)
         self.known_lists.pop(own.queue_id, None)
 
     cdef bint is_on_current_device(self) except -1:
@@ -82,7 +96,7 @@ cdef class TrackedPool(BlockPool):
             self._set_queue(allocation, queue, queue is None)
         allocation.totals = totals_for(self.totals, site, label)
         if self.process.stacks is not None:
-            allocation.stack_totals = self.process.stacks.current(site, self.totals)
+            allocation.stack_totals = self.process.stacks.current(site, self.totals, None)
         if self.process.capture_stack is not None:
             allocation.stack = self.process.capture_stack()
         return allocation
@@ -110,7 +124,7 @@ cdef class TrackedPool(BlockPool):
         """Give a new allocation its block, or raise `error`."""
         cdef size_t size = self._size_for(allocation)
         cdef bint is_guarded = self.process.sanitizer is not None and size != 0 and not self.totals.on_host
-        cdef Block *block = self.take_block(allocation.free_list, size) if size and not is_guarded else NULL
+        cdef Block *block = self._take(allocation, size) if size and not is_guarded else NULL
         cdef bint served = self._attach(allocation, block)
         if served and self.process.observer is None:
             return 0
@@ -139,12 +153,18 @@ cdef class TrackedPool(BlockPool):
     def take(self, Allocation allocation not None):
         """The best fit that is ready for the allocation's queue."""
         cdef size_t size = self._size_for(allocation)
-        return self._attach(allocation, self.take_block(allocation.free_list, size) if size else NULL)
+        return self._attach(allocation, self._take(allocation, size) if size else NULL)
+
+    def take_busy(self, Allocation allocation not None):
+        """As `take`, for a whole segment whose work the new owner's will have to wait for."""
+        cdef size_t size = self._size_for(allocation)
+        return self._attach(allocation, self.take_whole(allocation.free_list, size, False, True) if size else NULL)
 
     def take_splitting(self, Allocation allocation not None, size_t max_unit, bint recurring_only):
         """As `take`, from a large segment that was fetched for up to `max_unit` bytes."""
         cdef size_t size = self._size_for(allocation)
-        cdef Fit fit = Fit(size, False, max_unit, max_unit, recurring_only, SIZE_MAX, SIZE_MAX)
+        cdef Fit fit = any_fit(size, False, max_unit)
+        fit.recurring_only = recurring_only
         return self._attach(allocation, self.take_fitting(allocation.free_list, &fit) if size else NULL)
 
     def take_anywhere(self, Allocation allocation not None):
@@ -152,7 +172,7 @@ cdef class TrackedPool(BlockPool):
         if self.take(allocation) or self.take_splitting(allocation, SIZE_MAX, False):
             return True
         cdef size_t size = self._size_for(allocation)
-        cdef Fit fit = Fit(size, True, SIZE_MAX, SIZE_MAX, False, SIZE_MAX, SIZE_MAX)
+        cdef Fit fit = any_fit(size, True, SIZE_MAX)
         return self._attach(allocation, self.take_fitting(allocation.free_list, &fit) if size else NULL)
 
     def take_behind(self, Allocation allocation not None, FreeList source not None, uint64_t stamp):
@@ -176,8 +196,14 @@ cdef class TrackedPool(BlockPool):
             self.give_block(allocation.block, target)
             allocation.block = NULL
             self.allowance -= allocation.padding
-            self.drop_stale_views()
             self.after_free(target)
+
+    @cython.final
+    cdef inline Block *_take(self, Allocation allocation, size_t size) noexcept:
+        if not self.keeps_whole:
+            return self.take_block(allocation.free_list, size)
+        cdef bint is_queue_named = allocation.queue is not None and allocation.first_state == State.OPEN
+        return self.take_whole(allocation.free_list, size, is_queue_named, False)
 
     @cython.final
     cdef inline size_t _size_for(self, Allocation allocation) except? 0:
@@ -194,6 +220,4 @@ cdef class TrackedPool(BlockPool):
             allocation.block = block
             _put_on_the_books(allocation, &self.members, allocation.first_state)
             allocation.totals.count_in_use(1, allocation.nbytes)
-        if self.stale_views:
-            self.drop_stale_views()
         return served

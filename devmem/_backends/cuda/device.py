@@ -153,8 +153,8 @@ class CudaDevice(Device):
 
     wrap = staticmethod(pointer_to)
 
-    def part(self, handle: Any, offset: int, nbytes: int) -> Any:
-        return MemoryPointer(handle.mem, offset)
+    def data(self, handle: Any, offset: int, nbytes: int) -> Any:
+        return MemoryPointer(handle.mem, offset) if offset else handle
 
     def array(
         self,

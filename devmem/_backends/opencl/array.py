@@ -1,10 +1,8 @@
-"""A PyOpenCL array that raises once its buffer is closed, and reports the queues it is used on."""
+"""A PyOpenCL array that raises once its buffer is closed."""
 
 from __future__ import annotations
 
 import math
-import weakref
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -12,8 +10,9 @@ import pyopencl as cl
 import pyopencl.array
 
 from ..._core.backend import DeviceArray, Region
-from ..._core.ledger import ledger
-from .handles import BaseData, guard_of
+from ..._native.allocation import State
+from .handles import BaseData
+from .observer.native import allocation_under
 from .queue import OpenCLQueue
 
 if TYPE_CHECKING:
@@ -37,6 +36,7 @@ class Array(pyopencl.array.Array):
         cls,
         memory: RevocableHandle,
         offset: int,
+        context: cl.Context,
         queue: cl.CommandQueue,
         shape: tuple[int, ...],
         dtype: np.dtype[Any],
@@ -49,38 +49,25 @@ class Array(pyopencl.array.Array):
             step *= max(length, 1)
         array = cls(
             None, shape, dtype, allocator=allocator, data=memory.get(), strides=tuple(strides), _fast=True,
-            offset=offset, _size=math.prod(shape), _context=queue.context, _queue=queue,
+            offset=offset, events=memory.shared_events(), _size=math.prod(shape), _context=context,
+            _queue=queue,
         )  # fmt: skip
         array._devmem = memory  # Also for an empty buffer, which has no handle to lead to it.
         return array
-
-    def map_to_host(self, *args: Any, **kwargs: Any) -> Any:
-        handle = self.base_data
-        result = super().map_to_host(*args, **kwargs)
-        host = result[0] if isinstance(result, tuple) else result
-        weakref.finalize(host, _unmap, host.base, handle).atexit = False
-        return result
-
-
-def _unmap(mapping: Any, handle: object) -> None:
-    """Queue the unmap, which may write back, before `handle` goes and the block can be reused."""
-    if not ledger.forked:
-        with suppress(cl.Error):  # The user has released it.
-            mapping.release()
 
 
 def device_array(array: Any) -> DeviceArray | NDArray[Any]:
     if not array.size:
         return np.empty(array.shape, array.dtype)
     handle, queue = array.base_data, array.queue or cl.CommandQueue(array.context)
-    if array.events:
-        cl.enqueue_barrier(queue, wait_for=array.events)
     if not isinstance(handle, cl.MemoryObjectHolder):  # Shared virtual memory.
         return np.asarray(array.get(queue))
-    guard, ours = guard_of(handle), OpenCLQueue(queue)
-    region = Region(
-        queue.context.int_ptr, ours, handle, array.offset, array.nbytes, guard.allocation if guard else None
-    )
+    allocation = allocation_under(handle.int_ptr)
+    if allocation is not None and allocation.state is State.EXTERNAL:
+        allocation = None
+    if allocation is None and array.events:
+        cl.enqueue_barrier(queue, wait_for=array.events)
+    region = Region(queue.context.int_ptr, OpenCLQueue(queue), handle, array.offset, array.nbytes, allocation)
     return (
         DeviceArray(region, array.shape, array.dtype) if array.flags.c_contiguous else _gather(array, region)
     )

@@ -1,4 +1,4 @@
-"""Segments and handles in one OpenCL context."""
+"""Buffers and handles in one OpenCL context."""
 
 from __future__ import annotations
 
@@ -13,23 +13,23 @@ import pyopencl.tools
 
 from ..._core import ordering
 from ..._core.backend import Device, TooLargeError
-from ..._core.errors import OutOfMemoryError, ReleasedError
+from ..._core.errors import ReleasedError
+from ..._core.queues import Fence, all_done
 from .. import pytorch
-from . import program_queues
+from .adoption import own_object_for
 from .array import Array
-from .handles import guard_of, sub_buffer
+from .handles import data_of, new_handle
 from .listing import describe, meter
+from .observer import native
 from .pinned import MappedSegment
-from .program_queues import ProgramQueues
-from .queue import OpenCLQueue
-from .unhooked import new_buffer, new_queue
-from .waiting import finish_unless_stuck
+from .queue import Marker, OpenCLQueue
+from .watching import AllocatorOutOfMemoryError
 
 if TYPE_CHECKING:
     from collections.abc import Callable
     from contextlib import AbstractContextManager
 
-    from ..._core.queues import Fence, Queue
+    from ..._core.queues import Queue
     from ..._native.allocation import RevocableHandle
     from ..._native.allocator import Allocator
 
@@ -41,19 +41,15 @@ FULL = (
     cl.status_code.OUT_OF_HOST_MEMORY,
 )
 
-
-class AllocatorOutOfMemoryError(OutOfMemoryError, cl.MemoryError):
-    """Out of memory in `Pool.allocator`: devmem's error and PyOpenCL's at once."""
-
-    routine = "create_buffer"
-    code = cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE
-    __str__ = Exception.__str__
+# Seconds that the sanitizer waits for work: while a user event is open, and otherwise.
+_BRIEFLY, _AT_MOST = 0.02, 60.0
 
 
 class OpenCLDevice(Device):
     backend = "opencl"
     address_space: int  # The address of the context.
     max_pattern = 128
+    keeps_buffers_whole = True
     allocator_error = AllocatorOutOfMemoryError
 
     def __init__(self, context: cl.Context, queue: cl.CommandQueue, *, adopted: bool) -> None:
@@ -63,10 +59,14 @@ class OpenCLDevice(Device):
         self.is_cpu = bool(queue.device.type & cl.device_type.CPU)
         self.max_pinned_bytes = self.info.max_alloc_bytes
         self.native_key = self.address_space = context.int_ptr
+        self.is_observed = self.may_reuse = native.sees_pyopencl()
         self._device = queue.device
-        # Segments are committed on a queue of their own, so that growing never waits for users' work.
-        self._service: OpenCLQueue | None = OpenCLQueue(new_queue(context, queue.device))
-        default = program_queues.wrapper_of(queue)
+        self._shared_device = queue.device.int_ptr if len(context.devices) > 1 else 0
+        # Buffers are committed on a queue of their own, so that growing never waits for users' work.
+        self._service: OpenCLQueue | None = OpenCLQueue(
+            own_object_for(cl.CommandQueue(context, queue.device))
+        )
+        default = OpenCLQueue(queue)
         default.is_default = True
         self._default: OpenCLQueue | None = default
         self.queues[queue.int_ptr] = default
@@ -81,18 +81,32 @@ class OpenCLDevice(Device):
                 raise self._closed()
             return default
         if not isinstance(handle, cl.CommandQueue):
-            if isinstance(handle, ProgramQueues):
-                return handle  # type: ignore[return-value]  # Only allocators get it, and they only order work.
             raise ValueError(f"memory on {self.info.id} needs a pyopencl.CommandQueue, not {handle!r}.")
         known = self.queues.get(handle.int_ptr)
         if known is None and handle.context.int_ptr != self.address_space:
             raise ValueError(f"{handle!r} belongs to another OpenCL context than this memory.")
-        return known or self.queues.setdefault(handle.int_ptr, program_queues.wrapper_of(handle))
+        return known or self.queues.setdefault(handle.int_ptr, OpenCLQueue(handle))
 
     def owns(self, handle: Any) -> bool:
         if not isinstance(handle, cl.CommandQueue):
-            return isinstance(handle, ProgramQueues) and handle.context_address == self.address_space
+            return False
         return handle.context.int_ptr == self.address_space and handle.device == self._device
+
+    def name_default_queue(self, given: Any) -> None:
+        default = self._default
+        if (
+            default is not None
+            and default.handle is default.native
+            and isinstance(given, cl.CommandQueue)
+            and default.handle == given
+        ):
+            default.handle = given
+
+    def known_queues(self) -> list[Queue]:
+        known = super().known_queues()
+        addresses = {each.address for each in known}
+        others = native.queues_with_work(self.address_space, cl.CommandQueue.from_int_ptr)
+        return known + [OpenCLQueue(each) for each in others if each.int_ptr not in addresses]
 
     def service_queue(self) -> OpenCLQueue:
         service = self._service
@@ -101,12 +115,24 @@ class OpenCLDevice(Device):
         return service
 
     def span(self, memory: Any, offset: int, nbytes: int) -> Any:
-        return memory.get_sub_region(offset, nbytes)
+        return native.as_devmem(memory.buffer.get_sub_region, offset, nbytes)
 
-    finish_unless_stuck = staticmethod(finish_unless_stuck)
+    def work_on(self, memory: Any) -> list[Fence]:
+        events = memory.unfinished_events(cl.Event.from_int_ptr)
+        return [Fence(None, Marker(*events))] if events else []
+
+    def may_be_waiting_for_the_program(self) -> bool:
+        # Work behind a user event starts only once the program sets it. No driver says which work that is.
+        return native.has_open_user_event(self.address_space)
+
+    def finish_unless_stuck(self, fences: list[Fence]) -> bool:
+        return all_done(fences, _BRIEFLY if self.may_be_waiting_for_the_program() else _AT_MOST)
 
     def allocate(self, nbytes: int) -> Any:
-        return self._unless_full(_committed_buffer, nbytes)
+        buffer = self._unless_full(_committed_buffer, nbytes)
+        if buffer is None:
+            return None
+        return native.ObservedMemory(buffer, cl.Buffer.from_int_ptr, self.address_space, self._shared_device)
 
     def allocate_pinned(self, nbytes: int) -> MappedSegment | None:
         return self._unless_full(MappedSegment, nbytes)
@@ -122,18 +148,17 @@ class OpenCLDevice(Device):
             raise
 
     def free(self, memory: Any, fences: list[Fence]) -> None:
-        memory.release()  # The driver keeps it for as long as queued work uses it.
+        memory.release()
 
-    wrap = staticmethod(sub_buffer)
+    wrap = staticmethod(new_handle)
 
-    def part(self, handle: Any, offset: int, nbytes: int) -> Any:
+    def data(self, handle: Any, offset: int, nbytes: int) -> Any:
         if nbytes and offset % self.alignment:
             raise ValueError(
                 f"this view starts at byte {offset}, and on {self.info.id} `data` needs a start that is a "
                 f"multiple of {self.alignment} bytes. Use .array, or give the kernel the base and an offset."
             )
-        guard = guard_of(handle)
-        return guard.part(offset, nbytes) if guard and nbytes else None
+        return data_of(handle, offset, nbytes) if nbytes else None
 
     def array(
         self,
@@ -143,9 +168,8 @@ class OpenCLDevice(Device):
         dtype: np.dtype[Any],
         allocator: Allocator,
     ) -> Any:
-        return Array.over(
-            memory, offset, ordering.own_queue(memory.allocation).handle, shape, dtype, allocator
-        )
+        queue = ordering.own_queue(memory.allocation).handle
+        return Array.over(memory, offset, self.handle, queue, shape, dtype, allocator)
 
     def origin(self, queue: Queue) -> Any:
         return queue.handle
@@ -170,14 +194,13 @@ class OpenCLDevice(Device):
 
 
 def _committed_buffer(queue: cl.CommandQueue, nbytes: int) -> cl.Buffer:
-    memory = new_buffer(queue.context, cl.mem_flags.READ_WRITE, nbytes)
+    memory = native.as_devmem(cl.Buffer, queue.context, cl.mem_flags.READ_WRITE, nbytes)
     # Drivers allocate at first use, where a failure can be a crash.
     cl.enqueue_copy(queue, memory, np.zeros(1, np.uint8))
     return memory
 
 
 def _still_pinned(probe: cl.Context, device_id: str) -> str | None:
-    program_queues.drop_abandoned(probe)
     if probe.reference_count > 1:
         gc.collect()  # Kernels cached on the context object form a cycle with it.
     if probe.reference_count == 1:

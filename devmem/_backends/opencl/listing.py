@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, cast
 import pyopencl as cl
 
 from ..._core.backend import DeviceInfo
+from ..._core.ledger import ledger
 from ..meters import DRM, RESIDENT, nvidia_meter
 
 if TYPE_CHECKING:
     from ..._core.backend import Meter
+    from ..._core.ledger import Account
 
 
 @functools.cache
@@ -24,9 +26,19 @@ def all_devices() -> list[cl.Device]:
     return found
 
 
-def describe(device: cl.Device) -> DeviceInfo:
-    while device not in all_devices():  # A sub-device shares its parent's memory.
+def root_of(device: cl.Device) -> cl.Device:
+    """A sub-device shares its parent's memory."""
+    while device not in all_devices():
         device = cast("cl.Device", device.get_info(cl.device_info.PARENT_DEVICE))
+    return device
+
+
+def account_of(device: cl.Device) -> Account:
+    return ledger.account(describe(device), meter(device))
+
+
+def describe(device: cl.Device) -> DeviceInfo:
+    device = root_of(device)
     index = all_devices().index(device)
     return DeviceInfo(
         f"opencl:{index}", device.name.strip(), device.global_mem_size, device.max_mem_alloc_size

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from .unhooked import new_buffer
+from .observer.native import as_devmem
 
 
 class MappedSegment:
     """`queue` must be one of devmem's own, or mapping would wait for the program's work."""
 
     def __init__(self, queue: cl.CommandQueue, nbytes: int) -> None:
-        self._buffer = new_buffer(
-            queue.context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, nbytes
+        self._buffer = as_devmem(
+            cl.Buffer, queue.context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, nbytes
         )
         access: Any = cl.map_flags.READ | cl.map_flags.WRITE
         host: Any = cl.enqueue_map_buffer(queue, self._buffer, access, 0, (nbytes,), np.dtype(np.uint8))[0]

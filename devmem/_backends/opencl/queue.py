@@ -9,7 +9,8 @@ import numpy as np
 import pyopencl as cl
 
 from ..._core.queues import Queue
-from .unhooked import mark_as_devmems
+from .adoption import is_devmems, own_object_for
+from .observer.native import as_devmem, own_references_to, sees_pyopencl
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -49,8 +50,9 @@ class OpenCLQueue(Queue):
     def __init__(self, queue: cl.CommandQueue) -> None:
         unordered = queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
         super().__init__(queue, in_order=not unordered)
+        self.address, self.is_observed = queue.int_ptr, sees_pyopencl()
         # Leaving `with queue:` retires the user's Python object, but blocks may still wait on the queue.
-        self.native = mark_as_devmems(cl.CommandQueue.from_int_ptr(queue.int_ptr))
+        self.native = queue if is_devmems(queue) else own_object_for(queue)
         self._chaining = threading.RLock()
         self._last_barrier: cl.Event | None = None
         self.is_default = False  # If it is, `Context.queue` gives it to the program at any time.
@@ -59,8 +61,10 @@ class OpenCLQueue(Queue):
         with self._chaining:
             if self._last_barrier is not None and Marker(self._last_barrier).done:
                 self._last_barrier = None  # Or it would count as a reference.
+        if self.is_default or not self._has_the_only_reference():
+            return False
         # The driver counts our two objects. Another wrapper or an event would be a way back to the queue.
-        return not self.is_default and self._has_the_only_reference() and self.native.reference_count <= 2
+        return self.native.reference_count - own_references_to(self.address) <= 2
 
     def record(self) -> Marker:
         marker = Marker(cl.enqueue_marker(self.native))
@@ -73,16 +77,20 @@ class OpenCLQueue(Queue):
 
     def upload(self, handle: Any, offset: int, host: NDArray[np.uint8]) -> None:
         # Not a blocking copy, for which PoCL waits for all the other work on an out-of-order queue.
-        cl.enqueue_copy(self.native, handle, host, dst_offset=offset, is_blocking=False).wait()
+        as_devmem(cl.enqueue_copy, self.native, handle, host, dst_offset=offset, is_blocking=False).wait()
 
     def download(self, host: NDArray[np.uint8], handle: Any, offset: int) -> None:
-        cl.enqueue_copy(self.native, host, handle, src_offset=offset, is_blocking=False).wait()
+        as_devmem(cl.enqueue_copy, self.native, host, handle, src_offset=offset, is_blocking=False).wait()
 
     def start_upload(self, handle: Any, offset: int, host: NDArray[np.uint8]) -> CopyEvent:
-        return self._started(cl.enqueue_copy(self.native, handle, host, dst_offset=offset, is_blocking=False))
+        return self._started(
+            as_devmem(cl.enqueue_copy, self.native, handle, host, dst_offset=offset, is_blocking=False)
+        )
 
     def start_download(self, host: NDArray[np.uint8], handle: Any, offset: int) -> CopyEvent:
-        return self._started(cl.enqueue_copy(self.native, host, handle, src_offset=offset, is_blocking=False))
+        return self._started(
+            as_devmem(cl.enqueue_copy, self.native, host, handle, src_offset=offset, is_blocking=False)
+        )
 
     def _started(self, event: cl.Event) -> CopyEvent:
         self.native.flush()
@@ -90,12 +98,15 @@ class OpenCLQueue(Queue):
 
     def fill(self, handle: Any, offset: int, pattern: bytes, nbytes: int) -> None:
         self._then(
-            cl.enqueue_fill_buffer(self.native, handle, np.frombuffer(pattern, np.uint8), offset, nbytes)
+            as_devmem(
+                cl.enqueue_fill_buffer, self.native, handle, np.frombuffer(pattern, np.uint8), offset, nbytes
+            )
         )
 
     def copy(self, target: Any, target_offset: int, source: Any, source_offset: int, nbytes: int) -> None:
         self._then(
-            cl.enqueue_copy(
+            as_devmem(
+                cl.enqueue_copy,
                 self.native,
                 target,
                 source,
@@ -110,7 +121,7 @@ class OpenCLQueue(Queue):
         return target_start - source_start if target_root == source_root else None
 
     def _then(self, event: cl.Event) -> None:
-        if not self.in_order:
+        if not (self.in_order or self.is_observed):
             self._barrier(event)
 
     def _barrier(self, *events: cl.Event) -> None:

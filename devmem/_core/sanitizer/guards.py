@@ -70,6 +70,10 @@ class Guards:
         self._fill(self._start, self._end, _UNSET)
         self._finish()
 
+    def write(self, content: NDArray[np.uint8]) -> None:
+        """Give the data its first content, before the program has any work on it."""
+        self._device.service_queue().upload(self._block, self._start, content)
+
     def seal(self) -> None:
         self._fill(self._start, self._end, self._pattern)
         self._finish()

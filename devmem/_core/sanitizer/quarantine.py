@@ -86,7 +86,11 @@ class Quarantine:
         """Check the guards of an allocation that is not freed."""
         queues = ordering.queues_of(allocation)
         with _claimed(allocation) as guards:
-            if guards and queues and self._device.finish_unless_stuck(queues.new_fences()):
+            if (
+                guards
+                and queues
+                and self._device.finish_unless_stuck(self._pool.fences_for(allocation, queues))
+            ):
                 guards.inspect(allocation, is_awaited=is_awaited)
         if guards and allocation in self._pool.quarantined:  # Another thread freed it, and found it claimed.
             self.admit(allocation, False)
@@ -96,7 +100,7 @@ class Quarantine:
         pool = self._pool
         with _claimed(allocation) as guards:
             if guards and not guards.is_sealed and (queues := pool.quarantined.get(allocation)):
-                guards.fences = queues.new_fences()
+                guards.fences = pool.fences_for(allocation, queues)
                 if self._device.finish_unless_stuck(guards.fences):
                     self._seal(allocation, guards, is_awaited)
         if not pool.is_winding_down():

@@ -1,4 +1,4 @@
-"""Images over buffers that devmem serves. Intel's runtime allows one over a sub-buffer, and PoCL does not."""
+"""Images over buffers that devmem serves."""
 
 from contextlib import nullcontext
 
@@ -8,7 +8,6 @@ import pyopencl.array as cl_array
 import pytest
 
 import devmem
-from devmem._backends.opencl import images
 from tests.support import eventually, held
 
 pytestmark = [
@@ -88,8 +87,6 @@ def test_an_image_keeps_the_memory_under_it(image_over, is_released):
         fill(queue, image, 1).wait()
         assert not other.get().any()
         del image, other
-        if images._is_pocl_on_the_cpu(queue.context):  # There the memory waits for the driver's threads.
-            eventually(lambda: sum(held()) == 0)
         assert sum(held()) == 0
 
 
@@ -119,18 +116,3 @@ def test_an_image_over_a_plain_buffer_adds_no_memory(image_over):
         before = devmem.snapshot()
         image = image_over(context, data)
         assert image.width == COUNT and (devmem.snapshot() - before).external_bytes == 0
-
-
-def test_a_driver_that_refuses_the_image_is_explained(image_over, monkeypatch):
-    queue = devmem.context().queue
-    if not images._is_pocl_on_the_cpu(queue.context):
-        pytest.skip("only PoCL is known to refuse an image over a sub-buffer")
-    # Without the second buffer that devmem makes for PoCL, the driver sees the sub-buffer.
-    monkeypatch.setattr(images, "_is_pocl_on_the_cpu", lambda context: False)
-    with devmem.install(pool=True):
-        array = cl_array.to_device(queue, np.ones(COUNT, np.float32))
-        with pytest.raises(cl.LogicError, match=r"INVALID_MEM_OBJECT(?s:.*)sub-buffer.*ALLOC_HOST_PTR"):
-            image_over(queue.context, array.data)
-        assert (array.get() == 1).all()
-        whole = cl.Buffer(queue.context, RW | cl.mem_flags.ALLOC_HOST_PTR, 4 * COUNT)
-        assert image_over(queue.context, whole).width == COUNT

@@ -1,0 +1,118 @@
+"""The CuPy back end: finds devices and opens them. CUDA has one context per device, which is never reset."""
+
+from __future__ import annotations
+
+import gc
+from typing import TYPE_CHECKING, Any
+
+import cupy
+from cupy.cuda import runtime
+
+from ..._core.backend import DeviceArray, Region
+from ..._core.errors import NoDeviceError
+from ..._core.pool_policy import caching_pools, trim_pools
+from .. import pytorch
+from . import graphs, pools
+from .device import CudaDevice
+from .driver import BesideCaptures, devices_in_use, on_device
+from .graphs import LEGACY
+from .listing import describe
+from .pointer import PoolMemory
+from .starvation import WhenStarved
+from .stream import Stream, is_stream
+
+if TYPE_CHECKING:
+    from collections.abc import Hashable
+
+    import numpy as np
+
+    from ..._core.backend import DeviceInfo
+
+is_queue = is_stream
+library_pools = pools.library_pools
+
+
+def devices() -> list[DeviceInfo]:
+    if runtime.is_hip:
+        raise NoDeviceError(
+            "cuda: this CuPy is built for ROCm, whose streams and DLPack devices devmem does not handle. "
+            "Use the card through OpenCL, with devmem's opencl extra and DEVMEM_DEVICE=opencl."
+        )
+    return [describe(index) for index in range(runtime.getDeviceCount())]
+
+
+def default_key() -> Hashable:
+    return runtime.getDevice()
+
+
+def choose(index: int | None) -> tuple[int, Any]:
+    return runtime.getDevice() if index is None else index, None
+
+
+def has_programs_context() -> bool:
+    return False
+
+
+def key_of(native: Any) -> Hashable | None:
+    if isinstance(native, cupy.cuda.Device):
+        return native.id
+    if is_stream(native):
+        return native.device_id if native.device_id >= 0 else default_key()
+    return None
+
+
+def open(key: Any, native: Any) -> CudaDevice:
+    if _when_cupy_is_starved not in gc.callbacks:
+        gc.callbacks.append(_when_cupy_is_starved)
+    return CudaDevice(key)
+
+
+def _make_room_for_cupy() -> None:
+    index = runtime.getDevice()
+    if not graphs.in_progress(index):
+        trim_pools(caching_pools(pools.account_of(index)))
+        with BesideCaptures():
+            pytorch.empty_cache()
+
+
+_when_cupy_is_starved = WhenStarved(_make_room_for_cupy)
+
+
+def aliases(device: CudaDevice) -> list[Hashable]:
+    return []
+
+
+def device_array(value: Any) -> DeviceArray:
+    index = int(value.__dlpack_device__()[1])
+    if (dense := pytorch.as_dense(value)) is not None:
+        return _tensor(*dense, index)
+    with on_device(index):
+        # Importing by DLPack makes the current stream wait for the producer's.
+        array = value if isinstance(value, cupy.ndarray) else cupy.from_dlpack(value)
+        if not array.flags.c_contiguous:
+            array = cupy.ascontiguousarray(array)
+        stream = cupy.cuda.get_current_stream()
+    memory = array.data.mem
+    keepalive = memory.keepalive if isinstance(memory, PoolMemory) else None
+    queue = Stream(stream, stream.ptr or LEGACY, index, owned=False)
+    region = Region("cuda", queue, array.data, 0, array.nbytes, keepalive.allocation if keepalive else None)
+    return DeviceArray(region, array.shape, array.dtype, is_ordered=isinstance(value, cupy.ndarray))
+
+
+def _tensor(tensor: Any, dtype: np.dtype[Any], index: int) -> DeviceArray:
+    """DLPack would hide PyTorch's stream, on which the next write to the tensor must wait for our copy."""
+    stream, nbytes = pytorch.current_stream(index), tensor.numel() * dtype.itemsize
+    assert stream is not None
+    memory = cupy.cuda.UnownedMemory(tensor.data_ptr(), nbytes, tensor, index)
+    queue = Stream(None, stream.address or LEGACY, index, owned=False)
+    region = Region("cuda", queue, cupy.cuda.MemoryPointer(memory, 0), 0, nbytes, None)
+    return DeviceArray(region, tuple(tensor.shape), dtype)
+
+
+def trim_caches() -> int:
+    return sum(pools.trim_library(index) for index in devices_in_use())
+
+
+def clear_plan_caches() -> None:
+    for index in devices_in_use():
+        pools.clear_plans(index)

@@ -1,1 +1,0 @@
-# Its functions are for compiled code only. callers.pxd declares them.

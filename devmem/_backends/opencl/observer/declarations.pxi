@@ -1,0 +1,113 @@
+# What native.pyx uses of the observer's C++.
+
+cdef extern from "attach.h" namespace "observer":
+    ctypedef void *cl_mem
+    ctypedef void *cl_context
+    ctypedef void *cl_device
+    ctypedef void *cl_queue
+    ctypedef void *cl_event
+
+    enum:
+        CL_MEM_OBJECT_ALLOCATION_FAILURE
+        CL_INVALID_OPERATION
+        CL_INVALID_BUFFER_SIZE
+        CL_MEM_READ_WRITE
+        CL_MEM_DEVICE_ACCESS
+        CL_MEM_HOST_ACCESS
+
+    cdef cppclass Api:
+        pass
+
+    cdef cppclass Queue:
+        cl_queue handle
+
+    cdef cppclass Command:
+        cl_event event
+
+    cdef cppclass Lease:
+        size_t nbytes
+        int made_at, closed_at
+
+    cdef cppclass Text "std::u32string":
+        const void *data()
+        size_t size()
+
+    cdef cppclass Line:
+        Text file, function
+        int number
+
+    enum Kind "observer::Notice::Kind":
+        MEMORY_MADE "observer::Notice::MEMORY_MADE"
+        CONTEXT_MADE "observer::Notice::CONTEXT_MADE"
+        UNHELD "observer::Notice::UNHELD"
+        MOVED "observer::Notice::MOVED"
+        FAILED "observer::Notice::FAILED"
+        REFUSED "observer::Notice::REFUSED"
+
+    cdef cppclass Notice:
+        Kind kind
+        shared_ptr[Lease] lease
+        const Api *api
+        cl_context context
+        cl_device device
+        size_t nbytes
+        int32_t code
+        vector[Line] lines
+
+    cdef cppclass Refusal:
+        int32_t code
+        size_t nbytes
+        int made_at, closed_at
+
+    cdef cppclass Listener:
+        void (*hear)(Notice &) noexcept
+        cl_mem (*admit)(Notice &, uint64_t, bool, void *, int32_t *) noexcept
+        bool is_exiting
+
+    cdef cppclass Records:
+        bool is_passive, is_tracking, has_notices
+
+    cdef cppclass ThisThread:
+        int devmem_calls
+
+    cdef cppclass Attachment:
+        bool has_pyopencl
+        vector[string] failures
+        void (*on_new_library)() noexcept
+
+    Listener listener
+    Records records
+    ThisThread this_thread
+    Attachment attachment
+
+    bool attach()
+    void attach_to_new_libraries()
+    bool take_notice(Notice &oldest)
+    bool give_keepalive(Lease &lease, void *keepalive)
+    void *take_keepalive(Lease &lease)
+    Refusal take_refusal()
+    void note_open_user_event(cl_event event, cl_context context)
+
+
+cdef extern from "pool.h" namespace "observer":
+    cdef cppclass PooledBuffer:
+        cl_mem base
+        cl_context context
+        cl_device device
+        void open(cl_mem, size_t, size_t, uint64_t, cl_queue, bool, int, void *)
+        void *disown()
+        void end(int closed_at)
+        bool is_free_for(cl_queue own_queue, bool is_named, bool may_wait)
+        vector[shared_ptr[Command]] unfinished()
+        void forget()
+
+    void allow_nesting(cl_mem view)
+    void *keepalive_of(cl_mem handle)
+    void *keepalive_of(Lease &lease)
+    cl_mem retain_for_the_program(const Api &api, cl_mem handle)
+    vector[shared_ptr[Queue]] busy_queues(cl_context context)
+    long references_to(cl_queue queue)
+    bool may_be_waiting_for_the_program(cl_context context)
+    bool is_devmems_context(cl_context context)
+    vector[char] device_info(const Api &api, cl_device device, uint32_t name)
+    vector[cl_device] all_devices(const Api &api)

@@ -1,0 +1,142 @@
+// The hooks for kernels: which of devmem's buffers each has as arguments, and its launches.
+#pragma once
+
+#include <cstring>
+
+#include "ordering.h"
+
+namespace observer {
+
+inline void note_new_kernel(cl_kernel kernel, cl_kernel cloned = nullptr) {
+    if (!kernel) return;
+    Locked locked;
+    Kernel *source = find(records.kernels, cloned);
+    records.kernels[kernel] = Kernel{1, source ? source->arguments : std::vector<Argument>()};
+}
+
+inline cl_kernel on_clCreateKernel(const Api &api, cl_program program, const char *name, cl_int *status) {
+    cl_kernel kernel = api.clCreateKernel(program, name, status);
+    return note_new_kernel(kernel), kernel;
+}
+
+inline cl_kernel on_clCloneKernel(const Api &api, cl_kernel source, cl_int *status) {
+    cl_kernel kernel = api.clCloneKernel(source, status);
+    return note_new_kernel(kernel, source), kernel;
+}
+
+inline cl_int on_clCreateKernelsInProgram(
+    const Api &api, cl_program program, cl_uint room, cl_kernel *kernels, cl_uint *count) {
+    cl_uint made = 0;
+    cl_int status = api.clCreateKernelsInProgram(program, room, kernels, &made);
+    if (status != CL_SUCCESS) return status;
+    if (count) *count = made;
+    for (cl_uint index = 0; kernels && index < made; index++) note_new_kernel(kernels[index]);
+    return status;
+}
+
+inline cl_int on_clRetainKernel(const Api &api, cl_kernel handle) {
+    cl_int status = api.clRetainKernel(handle);
+    Locked locked;
+    Kernel *kernel = status == CL_SUCCESS ? find(records.kernels, handle) : nullptr;
+    if (kernel && kernel->holders != UNCOUNTED) kernel->holders++;
+    return status;
+}
+
+inline cl_int on_clReleaseKernel(const Api &api, cl_kernel handle) {
+    // The driver's count includes launches that are still running, so it serves only where ours is missing.
+    bool is_last = ask<cl_uint>(api.clGetKernelInfo, handle, CL_KERNEL_REFERENCE_COUNT) == 1;
+    {
+        Locked locked;
+        Kernel *kernel = find(records.kernels, handle);
+        if (kernel && (kernel->holders == UNCOUNTED ? is_last : !--kernel->holders)) records.kernels.erase(handle);
+    }
+    return api.clReleaseKernel(handle);
+}
+
+inline void note_argument(cl_kernel handle, cl_uint index, cl_mem value) {
+    Locked locked;
+    auto *memory = find(records.memory, value);
+    Lease *lease = memory ? (*memory)->lease.get() : nullptr;
+    if (lease && (lease->is_pooled || lease->device)) {
+        auto &arguments = records.kernels[handle].arguments;
+        if (index >= arguments.size()) arguments.resize(index + 1);
+        arguments[index] = {*memory, (*memory)->lease};
+    } else if (Kernel *kernel = find(records.kernels, handle); kernel && index < kernel->arguments.size()) {
+        kernel->arguments[index] = {};
+    }
+}
+
+inline cl_int on_clSetKernelArg(const Api &api, cl_kernel kernel, cl_uint index, size_t size, const void *value) {
+    cl_int status = api.clSetKernelArg(kernel, index, size, value);
+    if (status != CL_SUCCESS || size != sizeof(cl_mem)) return status;
+    cl_mem handle = nullptr;
+    if (value) std::memcpy(&handle, value, size);
+    note_argument(kernel, index, handle);
+    return status;
+}
+
+inline cl_int on_clSetKernelArgSVMPointer(const Api &api, cl_kernel kernel, cl_uint index, const void *address) {
+    cl_int status = api.clSetKernelArgSVMPointer(kernel, index, address);
+    if (status == CL_SUCCESS) note_argument(kernel, index, nullptr);
+    return status;
+}
+
+inline void touch_arguments(Call &call, cl_kernel handle) {
+    Locked locked;
+    Kernel *kernel = find(records.kernels, handle);
+    if (!kernel) return;
+    for (auto &[memory, lease] : kernel->arguments) {
+        if (!lease) continue;
+        call.touch(lease, WRITES);  // What a kernel does with an argument is not known.
+        if (lease->is_pooled && memory->is_released_child()) call.freed = lease;
+    }
+}
+
+// A number of eight bytes can equal a handle, and must not get a launch refused. Only a buffer argument may be
+// set to null, so trying that tells the two apart. It does no harm to an argument that was unusable anyway.
+// Says whether any turned out to be a number.
+inline bool forget_numbers(const Api &api, cl_kernel handle) {
+    std::vector<cl_uint> unusable;
+    {
+        Locked locked;
+        Kernel *kernel = find(records.kernels, handle);
+        for (cl_uint index = 0; kernel && index < kernel->arguments.size(); index++) {
+            auto &[memory, lease] = kernel->arguments[index];
+            if (!lease || !lease->is_pooled || memory->is_image) continue;
+            if (lease->has_ended || memory->is_released_child()) unusable.push_back(index);
+        }
+    }
+    bool found = false;
+    for (cl_uint index : unusable) {
+        if (api.clSetKernelArg(handle, index, sizeof(cl_mem), nullptr) == CL_SUCCESS) continue;
+        note_argument(handle, index, nullptr), found = true;
+    }
+    return found;
+}
+
+template <class Enqueue>
+cl_int launch(const Api &api, cl_queue queue, cl_kernel kernel, EVENTS, Enqueue enqueue) {
+    while (true) {
+        Call call(api, queue, WAITS);
+        touch_arguments(call, kernel);
+        if (call.prepare()) return call.enqueue(false, enqueue);
+        if (call.freed && forget_numbers(api, kernel)) continue;
+        if (call.freed) return refuse(api, call.freed, CL_INVALID_MEM_OBJECT);
+        // Drivers check the context of a copy, but some run a kernel on memory of another context.
+        if (call.foreign) return refuse(api, call.foreign, CL_INVALID_CONTEXT);
+        return enqueue(WAITS);
+    }
+}
+
+inline cl_int on_clEnqueueNDRangeKernel(
+    const Api &api, cl_queue queue, cl_kernel kernel, cl_uint axes, Sizes offset, Sizes global, Sizes local, EVENTS) {
+    return launch(api, queue, kernel, WAITS, [&](EVENTS) {
+        return api.clEnqueueNDRangeKernel(queue, kernel, axes, offset, global, local, WAITS);
+    });
+}
+
+inline cl_int on_clEnqueueTask(const Api &api, cl_queue queue, cl_kernel kernel, EVENTS) {
+    return launch(api, queue, kernel, WAITS, [&](EVENTS) { return api.clEnqueueTask(queue, kernel, WAITS); });
+}
+
+}  // namespace observer

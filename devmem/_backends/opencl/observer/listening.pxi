@@ -1,0 +1,152 @@
+# Acts on the observer's notices, with the help of books.py. native.pyx includes this file.
+
+cdef ProcessTotals _process = None
+cdef object _books = None, _intercept = None
+cdef dict _accounts = {}  # By the address of the device.
+cdef bint _is_collecting = False
+cdef object _thread = _local()  # `error` is what a refused allocation is to raise. `failed` is a request's size.
+cdef bint _has_thread_state = False  # Whether any thread may have either, which saves looking.
+
+
+def listen(ProcessTotals process not None, books):
+    global _process, _books
+    _process, _books = process, books
+
+
+def track(bint on):
+    """Whether to count what the libraries allocate by themselves."""
+    records.is_tracking = on
+
+
+def intercept_with(function):
+    """Under a limit or the sanitizer, `function` hears of PyOpenCL's allocations before they are counted.
+
+    It is called with the account, the context's address, the size, the flags if a pooled buffer could stand for
+    this one, and the address of its first content. It raises, or returns None or a buffer to use in its place.
+    """
+    global _intercept
+    _intercept = function
+
+
+def collect():
+    """Act on the notices that have come since the last call, and attach to libraries that have loaded."""
+    global _is_collecting
+    cdef Notice notice
+    if not _is_attached or records.is_passive:
+        return
+    attach_to_new_libraries()
+    if _is_collecting or not records.has_notices:  # A second reader could put a free before its allocation.
+        return
+    _is_collecting = True
+    try:
+        while take_notice(notice):
+            _hear(notice, _calls_of(notice))
+    finally:
+        _is_collecting = False
+
+
+cdef str _text(Text &text):
+    return PyUnicode_FromKindAndData(PyUnicode_4BYTE_KIND, text.data(), text.size())
+
+
+cdef list _calls_of(Notice &notice):
+    cdef size_t index
+    cdef Line *line
+    cdef list calls = []
+    for index in range(notice.lines.size()):
+        line = &notice.lines[index]
+        calls.append(_books.site_at(_text(line.file), line.number, _text(line.function)))
+    return calls
+
+
+cdef _account_of(Notice &notice):
+    cdef Loader loader
+    address = <size_t>notice.device
+    account = _accounts.get(address)
+    if account is None:
+        loader = Loader.__new__(Loader)
+        loader.api = notice.api
+        account, is_lasting = _books.account_of(loader, address)
+        if is_lasting:
+            _accounts[address] = account
+    return account
+
+
+cdef int _keep(Notice &notice, keepalive) except -1:
+    if give_keepalive(notice.lease.get()[0], <void *>keepalive):
+        Py_INCREF(keepalive)
+    return 0
+
+
+cdef void _hear_now(Notice &notice) noexcept:
+    _hear(notice, None)
+
+
+cdef int _hear(Notice &notice, list calls) except -1:
+    """`calls` is None if it is happening now, in this thread."""
+    cdef Lease *lease = notice.lease.get()
+    cdef PyObject *keepalive
+    if notice.kind == UNHELD:
+        Py_XDECREF(<PyObject *>take_keepalive(lease[0]))
+    elif notice.kind == REFUSED:
+        _books.refused(notice.code, lease.nbytes, lease.made_at, lease.closed_at)
+    elif notice.kind == MOVED:
+        account = _account_of(notice)
+        keepalive = <PyObject *>keepalive_of(lease[0])
+        if keepalive != NULL:
+            (<Keepalive>keepalive).allocation.count_on(account)
+    elif not records.is_tracking or notice.device == NULL:
+        pass
+    elif notice.kind == MEMORY_MADE:
+        _keep(notice, track_external(_account_of(notice), notice.nbytes, 0, calls))
+    elif notice.kind == CONTEXT_MADE:
+        _keep(notice, _books.context_made(_account_of(notice), <size_t>notice.context, calls))
+    elif calls is not None or notice.code == CL_INVALID_BUFFER_SIZE or _is_second_failure(notice.nbytes):
+        _process.note_failure(_account_of(notice), notice.nbytes, calls=calls)
+    return 0
+
+
+cdef bint _is_second_failure(size_t nbytes) except -1:
+    """When the driver is full, PyOpenCL collects garbage and tries once more. Only that failure counts."""
+    global _has_thread_state
+    if vars(_thread).pop("failed", None) == nbytes:
+        return True
+    _thread.failed, _has_thread_state = nbytes, True
+    return False
+
+
+cdef cl_mem _admit(
+    Notice &notice, uint64_t flags, bool is_replaceable, void *content, int32_t *status
+) noexcept:
+    """PyOpenCL has made memory in this thread. An error cannot pass through it, and so waits in `_thread`."""
+    global _has_thread_state
+    if not records.is_tracking or notice.device == NULL:
+        return NULL
+    try:
+        if _has_thread_state:
+            if isinstance(vars(_thread).get("error"), MemoryError):  # PyOpenCL is trying once more.
+                status[0] = CL_MEM_OBJECT_ALLOCATION_FAILURE
+                return NULL
+            vars(_thread).clear()
+        account = _account_of(notice)
+        if _intercept is not None and (_process.sanitizer is not None or _process.cap_for is not None):
+            plain_flags = flags if is_replaceable else None
+            twin = _intercept(account, <size_t>notice.context, notice.nbytes, plain_flags, <size_t>content)
+            if twin is not None:
+                return retain_for_the_program(notice.api[0], <cl_mem><size_t>twin.int_ptr)
+        _keep(notice, track_external(account, notice.nbytes))
+    except BaseException as error:
+        _thread.error, _has_thread_state = error.with_traceback(None), True
+        status[0] = CL_MEM_OBJECT_ALLOCATION_FAILURE if isinstance(error, MemoryError) else CL_INVALID_OPERATION
+    return NULL
+
+
+def take_error():
+    """What devmem raised inside this thread's last allocation by PyOpenCL, or None."""
+    return vars(_thread).pop("error", None) if _has_thread_state else None
+
+
+def take_last_refusal():
+    """Why this thread's last call of PyOpenCL was refused: the status, the buffer's size, and two sites' numbers."""
+    cdef Refusal refusal = take_refusal()
+    return (refusal.code, refusal.nbytes, refusal.made_at, refusal.closed_at) if refusal.code else None

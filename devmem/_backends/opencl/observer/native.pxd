@@ -1,0 +1,19 @@
+cimport cython
+from libc.stdint cimport int32_t, uint32_t, uint64_t
+from libcpp cimport bool
+from libcpp.memory cimport shared_ptr
+from libcpp.string cimport string
+from libcpp.vector cimport vector
+
+from ...._native.allocation cimport Allocation
+from ...._native.block_pool cimport WholeMemory
+
+
+cdef class ObservedMemory(WholeMemory):
+    cdef void *record  # A `PooledBuffer`.
+    cdef readonly object buffer
+    cdef object _from_address, _address, _guarded
+    cdef int open_lease(self, Allocation allocation, uint64_t flags, bint has_own_queue) except -1
+
+
+cdef void count_devmem_calls(int change) noexcept

@@ -1,0 +1,201 @@
+"""Python's side of the observer, which is the C++ in this folder. It imports neither PyOpenCL nor NumPy."""
+
+from _thread import _local
+
+cimport cython
+from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
+from cpython.unicode cimport PyUnicode_4BYTE_KIND, PyUnicode_FromKindAndData
+
+from ...._native.allocation cimport Keepalive, State, track_external
+from ...._native.counters cimport ProcessTotals
+
+include "declarations.pxi"
+include "listening.pxi"
+
+
+cdef bint _is_started = False, _is_attached = False
+cdef object _on_new_library = None
+
+
+def start():
+    """Attach to the libraries that are loaded, and to later ones as they load. Says whether that works here."""
+    global _is_started, _is_attached
+    if not _is_started:
+        _is_started = True
+        listener.hear, listener.admit, attachment.on_new_library = _hear_now, _admit, _tell_of_new_library
+        _is_attached = attach()
+    return _is_attached
+
+
+def call_for_new_libraries(callback):
+    """`callback()` will run when a library that uses OpenCL has loaded, before that library's first call."""
+    global _on_new_library
+    _on_new_library = callback
+
+
+cdef void _tell_of_new_library() noexcept:
+    if _on_new_library is not None:
+        _on_new_library()
+
+
+def sees_pyopencl():
+    return attachment.has_pyopencl
+
+
+def take_failures():
+    """The files of libraries that could not be hooked, since the last call."""
+    cdef vector[string] paths
+    paths.swap(attachment.failures)
+    return [path for path in paths]
+
+
+def become_passive():
+    """Pass every call straight on from now on."""
+    records.is_passive = True
+
+
+def stop_reading_frames():
+    listener.is_exiting = True
+
+
+cdef void count_devmem_calls(int change) noexcept:
+    this_thread.devmem_calls += change
+
+
+def as_devmem(function, /, *args, **kwargs):
+    """Call a function whose OpenCL calls are devmem's own.
+
+    What it creates is not tracked. What it enqueues comes after all work on its buffers, and before all later work.
+    """
+    count_devmem_calls(1)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        count_devmem_calls(-1)
+
+
+cdef inline PooledBuffer *_record(ObservedMemory memory) noexcept:
+    return <PooledBuffer *>memory.record
+
+
+cdef class ObservedMemory(WholeMemory):
+    """One whole buffer of a pool. `buffer` is the pool's own ``cl.Buffer``, which the program never gets.
+
+    `from_address` is PyOpenCL's ``from_int_ptr``. `device` is 0 unless the context has several devices.
+    """
+
+    def __cinit__(self):
+        self.record = new PooledBuffer()
+
+    def __init__(self, buffer, from_address, size_t context, size_t device):
+        self.buffer, self._from_address = buffer, from_address
+        _record(self).base = <cl_mem><size_t>buffer.int_ptr
+        _record(self).context, _record(self).device = <cl_context>context, <cl_device>device
+
+    def __dealloc__(self):
+        cdef PooledBuffer *record = _record(self)
+        record.forget()
+        del record
+
+    def release(self):
+        """Give it to the driver, which keeps it for as long as queued work uses it."""
+        _record(self).forget()
+        self._guarded = None
+        self.buffer.release()
+
+    def unfinished_events(self, event_from_address):
+        cdef vector[shared_ptr[Command]] commands = _record(self).unfinished()
+        return [event_from_address(<size_t>each.get().event) for each in commands]
+
+    cdef bint is_free_for(self, size_t queue, bint is_queue_named, bint may_wait) noexcept:
+        return attachment.has_pyopencl and _record(self).is_free_for(<cl_queue>queue, is_queue_named, may_wait)
+
+    cdef int open_lease(self, Allocation allocation, uint64_t flags, bint has_own_queue) except -1:
+        """Make the allocation this memory's owner. The caller holds it, by its buffer or its keepalive."""
+        cdef Keepalive keepalive = allocation.keepalive()
+        cdef size_t handle = <size_t>_record(self).base
+        guarded = None
+        if allocation.front:
+            access = flags & (CL_MEM_DEVICE_ACCESS | CL_MEM_HOST_ACCESS)
+            guarded = as_devmem(self.buffer.get_sub_region, allocation.front, allocation.nbytes, access)
+            handle = guarded.int_ptr
+        address = handle
+        if allocation.leased is not None:  # Another thread was first.
+            return 0
+        if attachment.has_pyopencl:
+            allocation.owns_lease = allocation.state == State.OPEN
+            Py_INCREF(keepalive)
+            _record(self).open(
+                <cl_mem>handle,
+                allocation.front,
+                allocation.nbytes,
+                flags,
+                <cl_queue>(allocation.free_list.queue_address if has_own_queue else 0),
+                allocation.owns_lease,
+                allocation.site.number,
+                <void *>keepalive,
+            )
+        allocation.leased, self._address, self._guarded = self, address, guarded
+        return 0
+
+    cdef object handle(self, allocation):
+        if (<Allocation>allocation).leased is None:
+            self.open_lease(<Allocation>allocation, CL_MEM_READ_WRITE, True)
+        return self._from_address(self._address)
+
+    cdef int disown(self) except -1:
+        Py_XDECREF(<PyObject *>_record(self).disown())
+        return 0
+
+    cdef void end_lease(self, int closed_at) noexcept:
+        _record(self).end(closed_at)
+
+
+def allocation_under(size_t address):
+    """The allocation that a memory object or an SVM pointer is in, or None."""
+    cdef PyObject *keepalive = <PyObject *>keepalive_of(<cl_mem>address)
+    return None if keepalive == NULL else (<Keepalive>keepalive).allocation
+
+
+def allow_sub_buffers(size_t view):
+    """OpenCL makes no sub-buffer of a sub-buffer, but a view's handle must pass for a buffer."""
+    allow_nesting(<cl_mem>view)
+
+
+def queues_with_work(size_t context, queue_from_address):
+    """The queues that may have work on devmem's memory."""
+    cdef vector[shared_ptr[Queue]] queues = busy_queues(<cl_context>context)
+    return [queue_from_address(<size_t>each.get().handle) for each in queues]
+
+
+def own_references_to(size_t queue):
+    return references_to(<cl_queue>queue)
+
+
+def add_user_event(size_t event, size_t context):
+    """Tell of an open one that is older than the observer."""
+    note_open_user_event(<cl_event>event, <cl_context>context)
+
+
+def has_open_user_event(size_t context):
+    return may_be_waiting_for_the_program(<cl_context>context)
+
+
+def was_made_by_devmem(size_t context):
+    return is_devmems_context(<cl_context>context)
+
+
+@cython.final
+cdef class Loader:
+    """Asks about devices through one library's own OpenCL loader. They are given by their addresses."""
+
+    cdef const Api *api
+
+    def device_info(self, size_t device, uint32_t name):
+        """The bytes of the answer, which are none if the driver gives none."""
+        cdef vector[char] answer = device_info(self.api[0], <cl_device>device, name)
+        return answer.data()[: answer.size()]
+
+    def devices(self):
+        """Those of all platforms, in the loader's order."""
+        return [<size_t>each for each in all_devices(self.api[0])]

@@ -1,0 +1,160 @@
+// What the observer knows. All of it is read and changed only under the lock.
+#pragma once
+
+#include <list>
+#include <string>
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
+
+#include "work.h"
+
+namespace observer {
+
+struct Lease;
+
+// A queue other than a buffer's own, and the work on the buffer's own queue when it first came.
+struct Visitor {
+    cl_queue queue;
+    uint64_t serial;
+    Work comes_after;
+};
+
+// One call in a Python stack. The names are copied, as the code may be gone by the time that they are read.
+struct Line {
+    std::u32string file, function;
+    int number;
+};
+
+// Something that Python must hear of. See notices.h.
+struct Notice {
+    enum Kind { MEMORY_MADE, CONTEXT_MADE, UNHELD, MOVED, FAILED, REFUSED };
+
+    Kind kind;
+    std::shared_ptr<Lease> lease;
+    const Api *api = nullptr;
+    cl_context context = nullptr;
+    cl_device device = nullptr;
+    size_t nbytes = 0;
+    cl_int code = CL_SUCCESS;
+    std::vector<Line> lines;
+};
+
+// One owner's time with some memory. A pooled buffer has many owners in turn, and each gets a new lease. So a
+// kernel's argument, which refers to the lease, shows whether its owner has gone.
+struct Lease {
+    // The memory objects over it that the program holds, and one more while an open `Buffer` owns it.
+    int holders = 0;
+    void *keepalive = nullptr;   // A Python object. It is let go when there are no more holders.
+    cl_context context = nullptr;
+    cl_device device = nullptr;  // Where it is counted. Null unless its context has several devices.
+    bool is_unannounced = false;           // Whether the notice of its making still waits,
+    std::list<Notice>::iterator announcement;  // and if so, where.
+
+    // The rest is only for devmem's own memory.
+    bool is_pooled = false;
+    bool has_ended = false;
+    bool has_children = false;  // Sub-buffers or images.
+    int calls = 0;              // Commands that are inside the driver now, and so are not yet recorded.
+    cl_queue own_queue = nullptr;
+    Work first;     // What every command comes after: devmem's own work, and that of earlier owners.
+    Work programs;  // The program's commands.
+    std::vector<Visitor> visitors;
+    uint64_t began_at = 0;  // On the clock of the records.
+    size_t tidy_at = 16;
+    size_t nbytes = 0;
+    int made_at = 0, closed_at = 0;  // Numbers of source lines, for the error about a freed buffer.
+
+    size_t record_count() const { return first.entries.size() + programs.entries.size() + visitors.size(); }
+
+    void list_all_for(cl_queue queue, Commands &found) const {
+        first.list_for(queue, found);
+        programs.list_for(queue, found);
+    }
+};
+
+// A buffer, a sub-buffer or an image.
+struct Memory {
+    std::shared_ptr<Lease> lease;
+    int holders = 0;   // The program's references and mappings. The pool's own reference is not one of them.
+    int mappings = 0;
+    bool is_child = false;    // A sub-buffer or an image that the program made over another memory object.
+    bool is_image = false;
+    bool is_guarded = false;  // A sub-buffer between guard bytes, which passes for a whole buffer.
+    bool may_nest = false;    // A view's sub-buffer, of which the program may take sub-buffers in turn.
+
+    // How devmem's memory looks to the program, and where it really lies.
+    size_t size = 0;
+    cl_flags flags = 0;
+    cl_mem parent = nullptr;
+    size_t origin = 0;  // Within `parent`.
+    cl_mem base = nullptr;
+    size_t offset = 0;  // Within `base`, which is the pool's whole buffer.
+
+    bool is_pooled() const { return lease && lease->is_pooled; }
+    bool is_released_child() const { return is_child && !holders; }
+};
+
+struct Argument {
+    std::shared_ptr<Memory> memory;
+    std::shared_ptr<Lease> lease;
+};
+
+constexpr int UNCOUNTED = -1;  // The holders of an object that is older than the observer.
+
+struct Kernel {
+    int holders = UNCOUNTED;
+    std::vector<Argument> arguments;  // By index. Only those that the observer must act on are set.
+};
+
+struct KnownQueue {
+    int holders = UNCOUNTED;
+    uint64_t serial = 0;
+    std::weak_ptr<Queue> held;
+};
+
+struct UserEvent {
+    cl_context context;
+    int holders;
+};
+
+struct Records {
+    uint64_t clock = 0;
+    std::unordered_map<cl_mem, std::shared_ptr<Memory>> memory;
+    std::unordered_map<cl_kernel, Kernel> kernels;
+    std::unordered_map<cl_queue, KnownQueue> queues;
+    std::unordered_map<cl_event, UserEvent> open_user_events;
+    std::unordered_map<void *, std::shared_ptr<Lease>> svm;
+    std::unordered_map<cl_context, std::shared_ptr<Lease>> tracked_contexts;
+    std::unordered_set<cl_context> devmems_contexts;
+    std::list<Notice> notices;
+
+    // These may be read without the lock.
+    std::atomic<bool> is_passive{false};  // In a forked child, where a driver must not be called.
+    std::atomic<bool> is_tracking{false};
+    std::atomic<bool> has_open_user_events{false};
+    std::atomic<bool> has_notices{false};
+};
+
+inline Records &records = *new Records;
+
+template <class Map>
+typename Map::mapped_type *find(Map &map, typename Map::key_type key) {
+    auto found = map.find(key);
+    return found == map.end() ? nullptr : &found->second;
+}
+
+inline Memory *find_memory(cl_mem handle) {
+    auto *found = find(records.memory, handle);
+    return found ? found->get() : nullptr;
+}
+
+// Whether queued work may be waiting for the program itself.
+inline bool has_open_user_event(cl_context context) {
+    for (auto &[event, open] : records.open_user_events) {
+        if (open.context == context) return true;
+    }
+    return false;
+}
+
+}  // namespace observer

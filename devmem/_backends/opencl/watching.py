@@ -1,0 +1,103 @@
+"""Puts PyOpenCL under the observer, and gives its errors the reasons for devmem's refusals."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import warnings
+from typing import Any, TypeVar
+
+import pyopencl as cl
+
+from ..._core import log
+from ..._core.errors import DevmemError, OutOfMemoryError, ReleasedError
+from ..._core.ledger import ledger
+from .listing import all_devices
+from .observer import books, devices, native
+
+T = TypeVar("T")
+
+
+class _Explained(Exception):
+    """One of PyOpenCL's errors, with a message of devmem's in place of the driver's record."""
+
+    __str__ = Exception.__str__
+
+    def __init__(self, *args: object) -> None:
+        """`__new__` has stored the message. When this stands in for PyOpenCL's own error, it gets the record."""
+
+
+class AllocatorOutOfMemoryError(_Explained, OutOfMemoryError, cl.MemoryError):
+    """Out of memory in one of PyOpenCL's calls: devmem's error and PyOpenCL's at once."""
+
+    routine = "create_buffer"
+    code = cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE
+
+
+class FreedBufferError(_Explained, ReleasedError, cl.LogicError):
+    """A command would have used a buffer that was freed."""
+
+    routine = "enqueue"
+    code = cl.status_code.INVALID_MEM_OBJECT
+
+
+class WrongContextError(_Explained, DevmemError, cl.LogicError):
+    """A kernel's argument is in another context."""
+
+    routine = "clEnqueueNDRangeKernel"
+    code = cl.status_code.INVALID_CONTEXT
+
+
+def _new_error(kind: type[cl.Error], *args: object) -> BaseException:
+    """A hook can give PyOpenCL only a status code. This runs when PyOpenCL makes its error from that."""
+    if (raised := native.take_error()) is not None:
+        return raised
+    if (refusal := native.take_last_refusal()) is not None:
+        explained = WrongContextError if refusal[0] == books.INVALID_CONTEXT else FreedBufferError
+        return explained(books.refusal_text(*refusal))
+    return Exception.__new__(kind, *args)
+
+
+@functools.cache
+def start() -> bool:
+    """Says whether the observer sees PyOpenCL's calls."""
+    if not (books.start() and native.sees_pyopencl()):
+        log.warning(
+            "cannot watch OpenCL's calls on this system, so no OpenCL memory is reused. Before you enqueue work "
+            "on a buffer anywhere but on its own queue, call its used_on()."
+        )
+        return False
+    cl.Error.__new__ = staticmethod(_new_error)  # type: ignore[assignment]
+    devices.numbered.append(lambda: [each.int_ptr for each in all_devices()])
+    ledger.handle_types |= {cl.MemoryObjectHolder: _under_handle, cl.SVMAllocation: _under_svm}
+    for event in existing(cl.UserEvent):
+        if event.command_execution_status > cl.command_execution_status.COMPLETE:
+            native.add_user_event(event.int_ptr, event.context.int_ptr)
+    return True
+
+
+def _under_handle(handle: Any) -> Any:
+    return native.allocation_under(handle.int_ptr)
+
+
+def _under_svm(memory: Any) -> Any:
+    return native.allocation_under(memory.svm_ptr or 0)
+
+
+def existing(*kinds: type[T]) -> list[T]:
+    """The program's objects of these classes, roughly oldest first. It looks through the whole heap."""
+    found = []
+    for generation in (2, 1, 0):
+        objects = gc.get_objects(generation)
+        wanted = {kind for kind in set(map(type, objects)) if issubclass(kind, kinds)}
+        found += [each for each in objects if type(each) in wanted] if wanted else []
+    return [each for each in found if _is_usable(each)]
+
+
+def _is_usable(found: Any) -> bool:
+    """Not if its constructor failed, which a traceback can keep, nor if it is a queue whose ``with`` has ended."""
+    with warnings.catch_warnings(action="error"):
+        try:
+            return bool(found.int_ptr)
+        except (TypeError, Warning):
+            return False

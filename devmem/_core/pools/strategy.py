@@ -1,0 +1,43 @@
+"""What a pool asks of its way of caching, when no cached block fits a request."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any
+
+from ..._native.block_pool import Segment
+
+if TYPE_CHECKING:
+    from ..._native.allocation import Allocation
+    from ..queued_pool import QueuedPool
+
+
+class Strategy(ABC):
+    """It must not keep its pool, which would then wait for the cycle collector. `size` is a request's, aligned."""
+
+    @abstractmethod
+    def configure(self, pool: QueuedPool) -> None:
+        """Set the native pool's thresholds: at the start, and when the limit changes."""
+
+    @abstractmethod
+    def segment_size(self, pool: QueuedPool, size: int) -> int:
+        """How much to fetch from the driver for a request."""
+
+    @abstractmethod
+    def make_room(
+        self, pool: QueuedPool, allocation: Allocation, size: int, room: int, pressed: bool
+    ) -> list[Segment] | None:
+        """The idle segments to give back before the pool grows, or None if this has served the allocation.
+
+        `room` is what the limits allow now. When `pressed`, a first try at growing has failed.
+        """
+
+    @abstractmethod
+    def take_any(self, pool: QueuedPool, allocation: Allocation) -> bool:
+        """The pool cannot grow: serve the allocation from the cache if that is possible at all."""
+
+    def new_segment(self, memory: Any, nbytes: int, size: int) -> Segment:
+        return Segment(memory, nbytes, size)
+
+    def reset(self) -> None:  # noqa: B027
+        """The pool has been emptied, so its growth is judged afresh."""
