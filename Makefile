@@ -42,7 +42,7 @@ soak: soak-asan
 soak-asan: PACKAGES = $$(echo $(abspath $(VENV))/lib/*/site-packages)
 soak-asan: $(VENV)/.built $(VENV)/.tools
 	rm -rf build/asan
-	CXXFLAGS='-fsanitize=address -fno-omit-frame-pointer -O1' LDFLAGS=-fsanitize=address \
+	CXXFLAGS='-fsanitize=address -fno-omit-frame-pointer -O1 -DCYTHON_USE_FREELISTS=0' LDFLAGS=-fsanitize=address \
 		$(BIN)/python setup.py -q build --debug --build-base build/asan --build-lib build/asan/lib
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		LD_LIBRARY_PATH="$(PACKAGES)/pyopencl/.libs:$(PACKAGES)/nvidia/cuda_nvrtc/lib" \

@@ -10,15 +10,15 @@ def median_pair(ours, peers, repeat):
     return sorted(rounds, key=lambda pair: pair[0] / pair[1])[repeat // 2]
 
 
-def timer(work, number, names=None, finish=lambda: None):
+def timer(work, number, names=None, finish=lambda: None, clock=time.perf_counter):
     """A callable that gives the seconds per call of `work`: a callable, or a statement that uses `names`."""
     loop = timeit.Timer(work, globals=names)
 
     def measure():
-        start = time.perf_counter()
+        start = clock()
         loop.timeit(number)
         finish()
-        return (time.perf_counter() - start) / number
+        return (clock() - start) / number
 
     return measure
 

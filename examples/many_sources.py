@@ -50,4 +50,4 @@ with devmem.to_device(rate) as medium:
         assert np.allclose(result, on_the_host(source, rate), atol=1e-5)
 
 end = devmem.snapshot()
-print(f"{count} sources, {end.context_count} context, {end.driver_allocs} driver allocation")
+print(f"{count} sources, {end.context_count} context, driver allocations: {end.driver_allocs}")

@@ -234,6 +234,10 @@ class Device(MemorySource):
     def close(self) -> Callable[[], str | None] | None:
         """Drop every native object. May return a check that later says what still pins the context."""
 
+    def bypass_queue(self) -> Queue | None:
+        """A queue to use in place of the default, if that may be held up by work that waits for the program."""
+        return None
+
     def name_default_queue(self, given: Any) -> None:
         """The program has given this object to `context()`. If it is the default queue, hand out that object."""
 

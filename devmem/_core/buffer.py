@@ -12,7 +12,7 @@ import numpy as np
 from .._native.buffer import BufferBase, new_buffer
 from . import device_arrays, ordering, transfers
 from .backend import DeviceArray
-from .casting import as_bytes, as_dtype, as_given
+from .casting import as_bytes, as_dtype, as_given, is_plain
 from .errors import OutOfMemoryError
 from .flights import Flight, Transfer, follow_transfers
 from .host_buffer import host_array
@@ -159,7 +159,11 @@ class Buffer(BufferBase, Generic[T_co]):
                 f"cannot write shape {array.shape} to a buffer of shape {self.shape}."
                 f"{hint if start is None else ''}"
             )
-        transfers.upload(self._ready(), offset, as_bytes(array))
+        self._upload(array, offset)
+
+    def _upload(self, array: NDArray[Any], offset: int) -> None:
+        if not self._copy_now(array, offset, True):
+            transfers.upload(self._ready(), offset, as_bytes(array))
 
     def get(
         self, *, out: NDArray[Any] | HostBuffer[Any] | None = None, start: int = 0, stop: int | None = None
@@ -173,8 +177,9 @@ class Buffer(BufferBase, Generic[T_co]):
         if out is not None:
             out = host_array(out, "out", shape, self.dtype, written=True, direct=False)
         host = out if out is not None and out.flags.c_contiguous else np.empty(shape, self.dtype)
-        transfers.download(self._ready(), offset, as_bytes(np.asarray(host)))
-        self._allocation.check_guards()
+        if not self._copy_now(host, offset, False):
+            transfers.download(self._ready(), offset, as_bytes(np.asarray(host)))
+            self._allocation.check_guards()
         if out is None or out is host:
             return host
         out[...] = host
@@ -244,10 +249,10 @@ class Buffer(BufferBase, Generic[T_co]):
 
     def _copy(self, source: DeviceArray | NDArray[Any], owner: object) -> None:
         """`owner` is what the program gave, which may be all that keeps the source's memory."""
-        target = self._ready()
         if isinstance(source, np.ndarray):
-            transfers.upload(target, 0, as_bytes(np.asarray(source, order="C")))
+            self._upload(np.asarray(source, order="C"), 0)
             return
+        target = self._ready()
         with ExitStack() as temporaries:
 
             def scratch(nbytes: int) -> Region | None:
@@ -331,18 +336,22 @@ def make_zeros(pool: CachingPool, shape: Any, dtype: Any, queue: Any, label: str
     return buffer
 
 
+def _converted(host: Any, dtype: DTypeLike | None) -> DeviceArray | NDArray[Any]:
+    """What `to_device` was given, in a form that can be copied byte for byte."""
+    source = None if isinstance(host, Buffer) else _as_source(host)
+    if isinstance(source, DeviceArray):
+        if device_dtype(source.dtype if dtype is None else np.dtype(dtype)) == source.dtype:
+            return source
+        content = np.empty(source.shape, source.dtype)  # Only the host can convert without a kernel.
+        transfers.download(source.region, 0, as_bytes(content))
+        source = content
+    return as_given(host if source is None else source, dtype)
+
+
 def make_copy(
     pool: CachingPool, host: Any, dtype: DTypeLike | None, queue: Any, label: str | None
 ) -> Buffer[Any]:
-    source = None if isinstance(host, Buffer) else _as_source(host)
-    if isinstance(source, DeviceArray):
-        wanted = source.dtype if dtype is None else np.dtype(dtype)
-        if device_dtype(wanted) != source.dtype:  # Only the host can convert without a kernel.
-            content = np.empty(source.shape, source.dtype)
-            transfers.download(source.region, 0, as_bytes(content))
-            source = content
-    if not isinstance(source, DeviceArray):
-        source = as_given(host if source is None else source, dtype)
+    source = host if dtype is None and is_plain(host) else _converted(host, dtype)
     buffer: Buffer[Any] = new_buffer(Buffer, pool, source.shape, source.dtype, queue, label)
     try:
         buffer._copy(source, host)

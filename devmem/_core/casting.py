@@ -17,6 +17,11 @@ def as_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
     return array.reshape(-1).view(np.uint8) if array.nbytes else np.empty(0, np.uint8)
 
 
+def is_plain(host: Any) -> bool:
+    """Whether it is a NumPy array of numbers that needs no conversion, except perhaps to C order."""
+    return type(host) is np.ndarray and host.dtype.isbuiltin == 1 and host.dtype.kind in "biufc"
+
+
 def _on_host(host: Any, dtype: DTypeLike | None) -> NDArray[Any]:
     # NumPy would take PyOpenCL's array for a sequence, and fetch it item by item.
     if hasattr(host, "__cuda_array_interface__") or hasattr(host, "with_queue"):

@@ -135,6 +135,11 @@ class Ledger(ProcessTotals):
         if self.on_failure is not None:
             self.on_failure(account, nbytes, message, self.sites.user(calls).key)
 
+    def allocation_under(self, value: object) -> Allocation | None:
+        """For one of the `handle_types`: the allocation that it holds."""
+        kind = type(value)
+        return next((ask(value) for base, ask in self.handle_types.items() if issubclass(kind, base)), None)
+
     def account(self, info: DeviceInfo, meter: Meter | None) -> Account:
         known = self.accounts.get(info.id)
         return known or self.accounts.setdefault(info.id, Account(self, info, meter, False))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import dis
 import functools
+import linecache
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -30,4 +32,17 @@ def is_in_loop(call: CallSite) -> bool:
 
 
 def is_in_comprehension(call: CallSite) -> bool:
+    if call.code is None:  # It was read from inside a C library, where no code object can be kept.
+        return any(start <= call.key[1] <= end for start, end in _comprehension_lines(call.key[0]))
     return any(ending in _ADDS_AN_ITEM for ending in _loop_endings(call))
+
+
+@functools.lru_cache(64)
+def _comprehension_lines(file: str) -> list[tuple[int, int]]:
+    """The first and the last line of each comprehension in a file."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except (SyntaxError, ValueError):
+        return []
+    found = [each for each in ast.walk(tree) if isinstance(each, (ast.ListComp, ast.SetComp, ast.DictComp))]
+    return [(each.lineno, each.end_lineno or each.lineno) for each in found]

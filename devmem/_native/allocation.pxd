@@ -73,6 +73,7 @@ cdef class TrackedPool(BlockPool):
 
 @cython.final
 @cython.no_gc
+@cython.freelist(64)
 cdef class Allocation:
     cdef readonly State state
     cdef readonly size_t nbytes
@@ -119,6 +120,7 @@ cdef class Allocation:
 
 @cython.final
 @cython.no_gc
+@cython.freelist(64)
 cdef class Keepalive:
     cdef readonly Allocation allocation
 

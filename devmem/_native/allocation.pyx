@@ -48,6 +48,7 @@ cdef inline void _put_on_the_books(Allocation allocation, Link *members, State s
 
 @cython.final
 @cython.no_gc
+@cython.freelist(64)
 cdef class Allocation:
     """One request, and its hold on a block.
 
@@ -283,6 +284,7 @@ cdef class Allocation:
 
 @cython.final
 @cython.no_gc
+@cython.freelist(64)
 cdef class Keepalive:
     """Holds an allocation's block for as long as it lives.
 

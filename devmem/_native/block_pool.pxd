@@ -55,6 +55,7 @@ cdef inline Fit any_fit(size_t size, bint small, size_t max_unit) noexcept:
 cdef class WholeMemory:
     cdef bint is_free_for(self, size_t queue, bint is_queue_named, bint may_wait) noexcept
     cdef object handle(self, allocation)
+    cdef bint copy_now(self, allocation, void *host, size_t offset, size_t nbytes, bint is_upload) except -1
     cdef int disown(self) except -1
     cdef void end_lease(self, int closed_at) noexcept
 

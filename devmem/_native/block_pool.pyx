@@ -51,6 +51,10 @@ cdef class WholeMemory:
         """A new handle for the program, which holds the allocation."""
         raise NotImplementedError
 
+    cdef bint copy_now(self, allocation, void *host, size_t offset, size_t nbytes, bint is_upload) except -1:
+        """Copy on the allocation's own queue, which runs in order, and wait. Says whether it did."""
+        return False
+
     cdef int disown(self) except -1:
         """The buffer has closed or died, so only handles hold the allocation from here on."""
         return 0

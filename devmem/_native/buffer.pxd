@@ -2,6 +2,7 @@ cimport cython
 from cpython.ref cimport PyObject
 
 from .allocation cimport Allocation, RevocableHandle, TrackedPool
+from .block_pool cimport WholeMemory
 
 
 @cython.no_gc
@@ -22,6 +23,8 @@ cdef class BufferBase:
     cdef inline int close_from_caller(self) except -1
     @cython.final
     cdef void _drop_base(self) noexcept
+    @cython.final
+    cdef inline WholeMemory _observed_memory(self)
     cdef tuple _shape_tuple(self)
     cdef BufferBase _view(self, tuple shape, dtype, size_t offset, size_t nbytes)
 

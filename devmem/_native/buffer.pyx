@@ -10,6 +10,7 @@ import operator
 import numpy as np
 
 cimport cython
+from cpython.buffer cimport PyBUF_C_CONTIGUOUS, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
 from cpython.slice cimport PySlice_AdjustIndices, PySlice_Unpack
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
@@ -21,6 +22,10 @@ from .instance cimport instance_of
 
 from .._core.errors import OutOfMemoryError as _OutOfMemoryError
 from .._core.errors import ReleasedError
+
+
+cdef extern from "light_method.h":
+    object light_method(const char *name, object (*function)(object), Py_ssize_t argument_count)
 
 
 cdef extern from "Python.h":
@@ -66,6 +71,15 @@ cdef inline BufferBase _open_buffer(type kind, TrackedPool pool, shape, dtype, s
     return buffer
 
 
+cdef object _enter(buffer):
+    (<BufferBase?>buffer).check_open()
+    return buffer
+
+
+cdef object _exit(buffer):
+    (<BufferBase?>buffer).close_from_caller()
+
+
 cdef _closed_view_error(Allocation allocation):
     site = allocation.site
     return ReleasedError(f"this view of the buffer allocated at {site} was closed. Make a new view.")
@@ -82,12 +96,8 @@ cdef int _raise_damage(Allocation allocation) except -1:
 cdef class BufferBase:
     """`_offset` and `_nbytes` say which bytes of the allocation it covers."""
 
-    def __enter__(self):
-        self.check_open()
-        return self
-
-    def __exit__(self, kind, error, traceback, /):
-        self.close_from_caller()
+    __enter__ = light_method("__enter__", _enter, 0)
+    __exit__ = light_method("__exit__", _exit, 3)
 
     def __dealloc__(self):
         if self._is_view:
@@ -185,12 +195,32 @@ cdef class BufferBase:
         While you hold it, it keeps the memory, also after close. On OpenCL it raises `ValueError` for a view
         whose start is not aligned.
         """
+        cdef WholeMemory memory = self._observed_memory()
+        if memory is not None and self._nbytes == self._allocation.nbytes:
+            return memory.handle(self._allocation)
+        return self._any_data()
+
+    def _copy_now(self, host, size_t offset, bint is_upload):
+        """Copy to or from a host array in C order, if that needs no Python. Says whether it did."""
+        cdef Py_buffer view
+        cdef WholeMemory memory = self._observed_memory()
+        if memory is None or not self._allocation.free_list.reusable:
+            return False
+        keepalive = self._allocation.keepalive()  # Another thread may close the buffer meanwhile.
+        PyObject_GetBuffer(host, &view, PyBUF_C_CONTIGUOUS | (0 if is_upload else PyBUF_WRITABLE))
+        try:
+            return memory.copy_now(self._allocation, view.buf, self._offset + offset, view.len, is_upload)
+        finally:
+            PyBuffer_Release(&view)
+
+    @cython.final
+    cdef inline WholeMemory _observed_memory(self):
+        """The memory of an open buffer, if the observer orders all its work and it has no guards."""
         cdef Allocation allocation = self._allocation
         self.check_open()
-        is_usual = allocation.pool.is_observed and allocation.guards is None and not allocation.exposed
-        if is_usual and self._nbytes == allocation.nbytes and allocation.block != NULL:
-            return (<WholeMemory>(<Segment>allocation.block.segment).memory).handle(allocation)
-        return self._any_data()
+        if not allocation.pool.is_observed or allocation.exposed or allocation.guards is not None:
+            return None
+        return None if allocation.block == NULL else <WholeMemory>(<Segment>allocation.block.segment).memory
 
     def _rows(self, index):
         """A view of one row, or of a slice of rows."""

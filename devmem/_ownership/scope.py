@@ -124,7 +124,7 @@ def _exit_stack(capture: Capture[Resource], site: CallSite) -> ExitStack:
 def _allocation_of(part: Any) -> Allocation | None:
     if issubclass(type(part), BufferBase):
         return cast("BufferBase", part)._allocation
-    return part.allocation if type(part) in (Keepalive, RevocableHandle) else None
+    return part.allocation if type(part) in (Keepalive, RevocableHandle) else ledger.allocation_under(part)
 
 
 def _give(obj: object, capture: Capture[Resource]) -> object:

@@ -190,6 +190,5 @@ def test_pyclesperanto_is_named_only_if_its_results_are_kept(backend, examine, t
             results += [result] * {keeps}
     """
     status, lines, run = examine(code, env=env)
-    assert status == 0 and kinds(run) == ["untracked_growth"] * keeps
-    # The driver gives a result its memory as the kernel runs, which may be during the download that follows.
-    assert re.search("job.py:[56] " if keeps else "saw no device allocations", lines[0])
+    assert (status, kinds(run)) == ((1, ["growth"]) if keeps else (0, []))
+    assert re.search("job.py:5 .* 400.0 MiB" if keeps else "no leak found", lines[0])

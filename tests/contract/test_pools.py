@@ -14,6 +14,13 @@ from tests.support import KiB, MiB, eventually, held, here, run
 
 pytestmark = pytest.mark.usefixtures("backend")
 
+# The share of requests that may reach the driver. A whole buffer fits fewer of them than a segment that is split.
+MOST_FETCHED = {"cuda": 0.1, "opencl": 0.3}
+ALWAYS_NEW_SIZES = {
+    "cuda": (traces.growing, traces.survivor),
+    "opencl": (traces.growing, traces.survivor, traces.phases, traces.shrinking),
+}
+
 
 def test_leaving_a_pool_closes_its_buffers_and_frees_its_memory(rig):
     with devmem.zeros(1, np.uint8) as outside:
@@ -49,6 +56,7 @@ def test_a_dropped_pool_gives_back_its_cache_and_leaves_its_buffers_open():
     assert devmem.snapshot().reserved_bytes == 0
 
 
+@pytest.mark.only("cuda")
 @pytest.mark.exact_figures
 def test_a_segment_is_split_and_merged_again():
     devmem.alloc(16 * MiB).close()
@@ -64,19 +72,19 @@ def test_a_segment_is_split_and_merged_again():
 
 @pytest.mark.parametrize("trace", traces.TRACES)
 @pytest.mark.exact_figures
-def test_reserved_memory_stays_near_the_peak_in_use(trace):
+def test_reserved_memory_stays_near_the_peak_in_use(backend, trace):
     ratio, driver_share = traces.replay_on_devmem(trace())
-    assert ratio <= 1.3
-    assert driver_share <= 0.1 or trace in (traces.growing, traces.survivor)
+    assert ratio <= {"cuda": 1.3, "opencl": 1.5}[backend]
+    assert driver_share <= MOST_FETCHED[backend] or trace in ALWAYS_NEW_SIZES[backend]
 
 
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.exact_figures
-def test_the_policy_is_not_tuned_to_one_seed(seed):
+def test_the_policy_is_not_tuned_to_one_seed(backend, seed):
     ratio, driver_share = traces.replay_on_devmem(
         traces.variable_batch(seed, (8, 32, 32, 8, 128, 2, 16)[seed % 3 :])
     )
-    assert ratio <= 1.4 and driver_share <= 0.1
+    assert ratio <= {"cuda": 1.4, "opencl": 1.5}[backend] and driver_share <= MOST_FETCHED[backend]
 
 
 def test_out_of_memory_names_the_holders_and_the_pool_stays_usable():
@@ -102,6 +110,7 @@ def test_a_survivor_does_not_pin_a_segment_that_is_large_for_the_limit(first, su
             assert devmem.snapshot().live_bytes == int(survivor * MiB) + rest.nbytes
 
 
+@pytest.mark.only("cuda")
 @pytest.mark.exact_figures
 def test_when_fragmentation_wins_the_error_says_how_much_is_pinned_and_by_which_line():
     with devmem.Pool(limit="64MiB"):

@@ -230,7 +230,7 @@ def test_opencl_data_needs_an_aligned_start_and_has_sub_regions(rig):
         assert buf[1:1].data is None and buf[:3].data.size == 12
         region = buf[256:].data.get_sub_region(KiB, 8)
         assert rig.read(buf.queue, region, 8).view(np.int32).tolist() == [512, 513]
-        with pytest.raises(ValueError, match="do not lie in"):
+        with pytest.raises(rig.cl.LogicError, match="INVALID_VALUE"):
             buf.data.get_sub_region(4 * KiB, 1)
     assert held() == (0, 4 * KiB)
     region.release()

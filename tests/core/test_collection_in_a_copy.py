@@ -19,12 +19,16 @@ def test_a_finalizer_may_change_the_books_at_any_point_of_a_poll():
                 holds.active.popitem()
                 damage._unraised.clear()
 
+        class Endless(holds.Hold):
+            def is_over(self):
+                return False
+
         kept = []
-        for poll in (lambda: holds.release_ended(wait=False), holds.hurry_all, damage.unraised):
+        for poll in (holds.release_ended, holds.hurry_all, damage.unraised):
             for allocations_to_go in range(8):
                 holds.active.clear()
                 for _ in range(20):
-                    holds.add(holds.UntilUnused(None, lambda: False))
+                    holds.add(Endless())
                     damage._unraised.append(SimpleNamespace())
                 gc.collect()
                 gc.disable()

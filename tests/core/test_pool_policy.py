@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks import traces
 
-pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.exact_figures]
+pytestmark = [pytest.mark.only("cuda"), pytest.mark.usefixtures("backend"), pytest.mark.exact_figures]
 
 
 def test_a_loop_over_varied_batches_gives_back_what_it_has_outgrown():

@@ -103,6 +103,7 @@ def test_a_retained_buffer_is_checked_at_close_and_when_its_handle_goes(stray):
         del handle
 
 
+@pytest.mark.only("cuda")  # On OpenCL the launch is refused.
 @pytest.mark.parametrize("check", [devmem.release_all, lambda: devmem.sanitize().__exit__(None, None, None)])
 @pytest.mark.parametrize("between", [lambda: None, devmem.trim, lambda: devmem.alloc(80 * MiB).close()])
 def test_a_write_after_close_is_found(late_writer, check, between):

@@ -28,16 +28,14 @@ def test_arithmetic_on_the_guards_changes_them(statement, kind, dtype):
             y.get()
 
 
-def test_a_views_handle_may_be_left_on_a_kernel():
+def test_a_views_handle_that_is_left_on_a_kernel_is_refused():
     context = devmem.context()
     left = kernel(context.handle, "y[i] += 1")
-    with (
-        pytest.raises(devmem.CorruptionError, match=r"after it was closed .* 1024 to 1027"),
-        devmem.sanitize(),
-    ):
+    with devmem.sanitize(), devmem.zeros(8, "f4") as other:
         with devmem.zeros(2048, "f4") as buf:
-            left.set_args(buf.data, buf[1024:].data)
-        cl.enqueue_nd_range_kernel(context.queue, left, (4,), None)
+            left.set_args(other.data, buf[1024:].data)
+        with pytest.raises(devmem.ReleasedError, match=r"8\.0 KiB buffer .* was closed at"):
+            cl.enqueue_nd_range_kernel(context.queue, left, (4,), None)
 
 
 @pytest.fixture

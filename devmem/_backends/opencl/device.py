@@ -102,6 +102,12 @@ class OpenCLDevice(Device):
         ):
             default.handle = given
 
+    def bypass_queue(self) -> Queue | None:
+        # A new one each time, as an earlier one may be held up too. The observer orders the work on it.
+        if not self.may_be_waiting_for_the_program():
+            return None
+        return OpenCLQueue(own_object_for(cl.CommandQueue(self.service_queue().handle.context, self._device)))
+
     def known_queues(self) -> list[Queue]:
         known = super().known_queues()
         addresses = {each.address for each in known}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import gc
 import warnings
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import pyopencl as cl
 
@@ -15,7 +15,12 @@ from ..._core.ledger import ledger
 from .listing import all_devices
 from .observer import books, devices, native
 
+if TYPE_CHECKING:
+    from ..._native.allocation import Allocation
+
 T = TypeVar("T")
+
+_filters: list[object] = [None]
 
 
 class _Explained(Exception):
@@ -76,12 +81,28 @@ def start() -> bool:
     return True
 
 
-def _under_handle(handle: Any) -> Any:
-    return native.allocation_under(handle.int_ptr)
+def _under_handle(handle: Any) -> Allocation | None:
+    return native.allocation_under(_address_of(handle, "int_ptr"))
 
 
-def _under_svm(memory: Any) -> Any:
-    return native.allocation_under(memory.svm_ptr or 0)
+def _under_svm(memory: Any) -> Allocation | None:
+    return native.allocation_under(_address_of(memory, "svm_ptr"))
+
+
+def _address_of(found: Any, attribute: str) -> int:
+    """0 for an object whose constructor has not finished, and for a queue whose ``with`` block has ended.
+
+    PyOpenCL shows either only by a warning. The filters for those cover this module alone, and stay in place,
+    because `catch_warnings` is not safe beside other threads.
+    """
+    if warnings.filters[:2] != _filters:
+        warnings.filterwarnings("ignore", category=RuntimeWarning, module=__name__)
+        warnings.filterwarnings("error", category=cl.CommandQueueUsedAfterExit, module=__name__)
+        _filters[:] = warnings.filters[:2]
+    try:
+        return getattr(found, attribute) or 0
+    except (TypeError, cl.CommandQueueUsedAfterExit):
+        return 0
 
 
 def existing(*kinds: type[T]) -> list[T]:
@@ -91,13 +112,4 @@ def existing(*kinds: type[T]) -> list[T]:
         objects = gc.get_objects(generation)
         wanted = {kind for kind in set(map(type, objects)) if issubclass(kind, kinds)}
         found += [each for each in objects if type(each) in wanted] if wanted else []
-    return [each for each in found if _is_usable(each)]
-
-
-def _is_usable(found: Any) -> bool:
-    """Not if its constructor failed, which a traceback can keep, nor if it is a queue whose ``with`` has ended."""
-    with warnings.catch_warnings(action="error"):
-        try:
-            return bool(found.int_ptr)
-        except (TypeError, Warning):
-            return False
+    return [each for each in found if _address_of(each, "int_ptr")]

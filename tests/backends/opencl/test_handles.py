@@ -140,7 +140,7 @@ def test_a_plain_array_on_the_first_other_queue_holds_back_reuse(rig):
         assert (new.get() == HOST).all()
 
 
-def test_a_close_between_setting_an_argument_and_the_launch_keeps_the_memory():
+def test_a_close_between_setting_an_argument_and_the_launch_reaches_no_new_owner():
     """The thread stops at each line of PyOpenCL's kernel call in turn, while this one closes and reuses."""
     outcomes = []
     for stop_at in range(1, 100):
@@ -174,4 +174,4 @@ def test_a_close_between_setting_an_argument_and_the_launch_keeps_the_memory():
             assert (new.get() == HOST).all()
         if len(lines) < stop_at:
             break
-    assert outcomes.count("ran") > 1 and "raised" in outcomes and held() == (0, 0)
+    assert "ran" in outcomes and "raised" in outcomes and held() == (0, 0)

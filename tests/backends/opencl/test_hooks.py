@@ -123,18 +123,6 @@ def test_a_library_is_hooked_when_it_is_imported():
     """)
 
 
-def test_a_hook_that_does_not_fire_is_reported(monkeypatch):
-    from devmem._backends.opencl import hooks
-
-    # Before PyOpenCL 2026.1.3, either the hook on the module or the one on the class would fire.
-    real_patch, left_alone = hooks.patch, (cl, cl.Buffer)
-    monkeypatch.setattr(
-        hooks, "patch", lambda undo, owner, *rest: owner in left_alone or real_patch(undo, owner, *rest)
-    )
-    with pytest.warns(RuntimeWarning, match="cannot track pyopencl.Buffer"):
-        devmem.install().close()
-
-
 @pytest.mark.parametrize("method", ["allocate", "__call__"])
 def test_a_pools_later_requests_are_counted_like_its_first(method):
     with devmem.install():

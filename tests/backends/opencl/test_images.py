@@ -63,15 +63,15 @@ def test_an_image_and_its_array_see_each_others_writes(image_over, flag):
         assert (before.get() == host).all() and (after.get() == host).all()
 
 
-def test_an_image_over_a_part_of_an_array_covers_and_keeps_that_part(image_over):
+def test_an_image_over_a_view_covers_and_keeps_that_part(image_over):
     queue = devmem.context().queue
-    with devmem.install(pool=True):
-        array = cl_array.zeros(queue, 3 * COUNT, np.float32)
-        image = image_over(queue.context, array.data.get_sub_region(4 * COUNT, 4 * COUNT))
+    with devmem.zeros((3, COUNT), np.float32) as buf:
+        image = image_over(queue.context, buf[1].data)
         fill(queue, image, 1)
-        assert array.get().tolist() == [0] * COUNT + [1] * COUNT + [0] * COUNT
-        del array
-        assert sum(held()) == 12 * COUNT
+        assert buf.get().tolist() == [[0] * COUNT, [1] * COUNT, [0] * COUNT]
+    assert held() == (0, 12 * COUNT)
+    del image
+    assert held() == (0, 0)
 
 
 @pytest.mark.parametrize("is_released", [False, True])

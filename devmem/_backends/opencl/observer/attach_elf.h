@@ -143,7 +143,7 @@ inline void attach_to(const Library &library) {
         }
     }
     if (!is_complete) attachment.failures.push_back(library.path);
-    attachment.has_pyopencl |= is_pyopencl && is_complete;
+    if (is_pyopencl && is_complete && slot >= 0) attachment.pyopencl = &apis[slot];
     attachment.library_count += uses_opencl;
 }
 

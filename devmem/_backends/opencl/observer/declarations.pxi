@@ -65,13 +65,13 @@ cdef extern from "attach.h" namespace "observer":
         bool is_exiting
 
     cdef cppclass Records:
-        bool is_passive, is_tracking, has_notices
+        bool is_passive, is_tracking, has_notices, has_open_user_events
 
     cdef cppclass ThisThread:
         int devmem_calls
 
     cdef cppclass Attachment:
-        bool has_pyopencl
+        const Api *pyopencl
         vector[string] failures
         void (*on_new_library)() noexcept
 
@@ -101,6 +101,7 @@ cdef extern from "pool.h" namespace "observer":
         vector[shared_ptr[Command]] unfinished()
         void forget()
 
+    bool copy_now(cl_queue, cl_mem, void *host, size_t offset, size_t nbytes, bool is_upload) nogil
     void allow_nesting(cl_mem view)
     void *keepalive_of(cl_mem handle)
     void *keepalive_of(Lease &lease)

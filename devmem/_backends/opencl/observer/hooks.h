@@ -74,7 +74,7 @@ int slot_for(bool is_pyopencl, Resolve resolve) {
 
 // What attaching to the loaded libraries has found so far. It is changed only with the GIL held.
 struct Attachment {
-    bool has_pyopencl = false;
+    const Api *pyopencl = nullptr;
     size_t library_count = 0;
     std::vector<std::string> failures;  // The files of libraries that use OpenCL, and could not be hooked.
     void (*on_new_library)() = nullptr;

@@ -38,8 +38,12 @@ cdef void _tell_of_new_library() noexcept:
         _on_new_library()
 
 
+cdef inline bint _sees_pyopencl() noexcept:
+    return _is_attached and attachment.pyopencl != NULL
+
+
 def sees_pyopencl():
-    return attachment.has_pyopencl
+    return _sees_pyopencl()
 
 
 def take_failures():
@@ -88,8 +92,8 @@ cdef class ObservedMemory(WholeMemory):
         self.record = new PooledBuffer()
 
     def __init__(self, buffer, from_address, size_t context, size_t device):
-        self.buffer, self._from_address = buffer, from_address
-        _record(self).base = <cl_mem><size_t>buffer.int_ptr
+        self.buffer, self._from_address, self._base_address = buffer, from_address, buffer.int_ptr
+        _record(self).base = <cl_mem><size_t>self._base_address
         _record(self).context, _record(self).device = <cl_context>context, <cl_device>device
 
     def __dealloc__(self):
@@ -108,21 +112,20 @@ cdef class ObservedMemory(WholeMemory):
         return [event_from_address(<size_t>each.get().event) for each in commands]
 
     cdef bint is_free_for(self, size_t queue, bint is_queue_named, bint may_wait) noexcept:
-        return attachment.has_pyopencl and _record(self).is_free_for(<cl_queue>queue, is_queue_named, may_wait)
+        return _sees_pyopencl() and _record(self).is_free_for(<cl_queue>queue, is_queue_named, may_wait)
 
     cdef int open_lease(self, Allocation allocation, uint64_t flags, bint has_own_queue) except -1:
         """Make the allocation this memory's owner. The caller holds it, by its buffer or its keepalive."""
         cdef Keepalive keepalive = allocation.keepalive()
         cdef size_t handle = <size_t>_record(self).base
-        guarded = None
+        guarded, address = None, self._base_address
         if allocation.front:
             access = flags & (CL_MEM_DEVICE_ACCESS | CL_MEM_HOST_ACCESS)
             guarded = as_devmem(self.buffer.get_sub_region, allocation.front, allocation.nbytes, access)
-            handle = guarded.int_ptr
-        address = handle
+            handle = address = guarded.int_ptr
         if allocation.leased is not None:  # Another thread was first.
             return 0
-        if attachment.has_pyopencl:
+        if _sees_pyopencl():
             allocation.owns_lease = allocation.state == State.OPEN
             Py_INCREF(keepalive)
             _record(self).open(
@@ -142,6 +145,19 @@ cdef class ObservedMemory(WholeMemory):
         if (<Allocation>allocation).leased is None:
             self.open_lease(<Allocation>allocation, CL_MEM_READ_WRITE, True)
         return self._from_address(self._address)
+
+    cdef bint copy_now(self, allocation, void *host, size_t offset, size_t nbytes, bint is_upload) except -1:
+        """After a driver's error it says no, so that the general path makes the call again and raises."""
+        cdef bint is_done
+        queues = (<Allocation>allocation).free_list  # It keeps the queue.
+        cdef cl_queue queue = <cl_queue>(<Allocation>allocation).free_list.queue_address
+        if not nbytes or records.has_open_user_events:
+            return False
+        if (<Allocation>allocation).leased is None:
+            self.open_lease(<Allocation>allocation, CL_MEM_READ_WRITE, True)
+        with nogil:
+            is_done = copy_now(queue, (<PooledBuffer *>self.record).base, host, offset, nbytes, is_upload)
+        return is_done
 
     cdef int disown(self) except -1:
         Py_XDECREF(<PyObject *>_record(self).disown())

@@ -60,6 +60,7 @@ class Call {
         for (Touch &each : touches) {
             if (each.lease == lease) return void(each.writes |= writes);
         }
+        touches.reserve(4);  // Most commands then allocate once.
         touches.push_back({lease, writes});
     }
 

@@ -1,8 +1,7 @@
 // What devmem's pool asks of the observer, for each of its cached buffers.
 #pragma once
 
-#include "holders.h"
-#include "ordering.h"
+#include "hooks.h"
 
 namespace observer {
 
@@ -97,12 +96,25 @@ class PooledBuffer {
             if (!each.command->is_done) heir.first.add(each.command, true, old.began_at);
         }
         heir.began_at = records.clock;
-        old.first = old.programs = {}, old.visitors = {};
+        heir.programs.entries.swap(old.programs.entries);  // For the room in it.
+        heir.programs.entries.clear();
+        old.first = {}, old.visitors.clear();
     }
 
     cl_mem exposed = nullptr;
     std::shared_ptr<Memory> memory;
 };
+
+// One of devmem's own transfers, on a queue that runs in order.
+inline bool copy_now(cl_queue queue, cl_mem buffer, void *host, size_t offset, size_t nbytes, bool is_upload) {
+    const Api &api = *attachment.pyopencl;
+    this_thread.devmem_calls++;
+    cl_int status = is_upload
+        ? on_clEnqueueWriteBuffer(api, queue, buffer, true, offset, nbytes, host, 0, nullptr, nullptr)
+        : on_clEnqueueReadBuffer(api, queue, buffer, true, offset, nbytes, host, 0, nullptr, nullptr);
+    this_thread.devmem_calls--;
+    return status == CL_SUCCESS;
+}
 
 inline void allow_nesting(cl_mem view) {
     Locked locked;
