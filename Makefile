@@ -6,7 +6,7 @@ NATIVE := $(shell find devmem -name '*.pyx' -o -name '*.px[di]' -o -name '*.h')
 # The tests start hundreds of interpreters. Without cached bytecode, each would compile devmem again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-install test-versions test-libraries test-gpu soak soak-asan wheel lint bench clean
+.PHONY: demo test test-install test-versions test-drivers test-libraries test-gpu soak soak-asan wheel lint bench clean
 
 demo: $(VENV)/.built
 	$(BIN)/python examples/quickstart.py
@@ -21,7 +21,12 @@ test-install: $(VENV)/.tools
 test-versions: $(VENV)/.built
 	$(BIN)/python -m tests.versions $(ARGS)
 
-# reikna, silx and pyFAI must give the same bytes under each flag of `devmem run`.
+# The same for five OpenCL drivers. It needs conda or micromamba, and apt-get with the right to install.
+test-drivers: $(VENV)/.built
+	$(BIN)/python -m tests.drivers $(ARGS)
+
+# reikna, silx and pyFAI must give the same bytes under each flag of `devmem run`, and CLBlast, which comes from
+# Debian's packages, the right ones on devmem's memory.
 test-libraries: $(VENV)/.tools
 	$(BIN)/python -m pip install -q --group libraries
 	$(BIN)/python -m pytest tests/libraries $(ARGS)

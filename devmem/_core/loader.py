@@ -40,7 +40,7 @@ class Backend(Protocol):
         """A device's number, and the program's own native context or queue on it if devmem should adopt one."""
 
     def has_programs_context(self) -> bool:
-        """Whether the program has a context of its own that could be adopted."""
+        """Whether the program has a context of its own."""
 
     def key_of(self, native: Any) -> Hashable | None:
         """The key of a native device, context or queue; None if it is not this library's."""

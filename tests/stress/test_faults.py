@@ -1,10 +1,8 @@
 import subprocess
 from pathlib import Path
 
-import psutil
 import pytest
 
-import devmem
 from tests import standin
 from tests.support import ROOT, python
 
@@ -12,13 +10,13 @@ from tests.support import ROOT, python
 def test_any_driver_call_may_fail_without_a_leak_and_the_next_call_works(backend, tmp_path):
     env = {}
     if backend == "opencl":
-        devmem.devices()
+        from tests.backends.opencl import client
+
         library = tmp_path / "faults.so"
         subprocess.run(
             ["cc", "-shared", "-fPIC", "-o", library, Path(__file__).with_name("opencl_faults.c")], check=True
         )
-        loader = next(each.path for each in psutil.Process().memory_maps() if "libOpenCL" in each.path)
-        env = {"LD_PRELOAD": str(library), "OPENCL_LOADER": loader}
+        env = {"LD_PRELOAD": str(library), "OPENCL_LOADER": str(client.pyopencls_loader())}
     elif not standin.loaded():
         pytest.skip("faults are injected through the stand-in")
     result = python("-P", "-m", "tests.stress.fault_sweep", backend, env=env, cwd=ROOT, timeout=280)

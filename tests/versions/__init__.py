@@ -1,1 +1,1 @@
-"""Runs the tests on other versions of the libraries, and on a second OpenCL driver: `make test-versions`."""
+"""Runs the tests on other versions of the libraries: `make test-versions`."""

@@ -1,68 +1,9 @@
 """Sets up each environment, runs its tests, and prints the counts. Name environments to run only those."""
 
-import argparse
-import subprocess
 import sys
-import time
-from importlib import metadata
-from xml.etree import ElementTree
-
-from tests.support import ROOT
 
 from .environments import ENVIRONMENTS
-
-SHOWN = ("cupy-cuda12x", "cupy-cuda13x", "pyopencl", "intel-opencl-rt", "torch", "numpy")
-
-
-def versions(environment):
-    installed = metadata.distributions(path=[str(environment.site_packages)])
-    found = {each.name: each.version for each in installed}
-    return ", ".join(f"{name} {found[name]}" for name in SHOWN if name in found)
-
-
-def counts(report):
-    suite = ElementTree.parse(report).find("testsuite")
-    failed, skipped = int(suite.get("failures")) + int(suite.get("errors")), int(suite.get("skipped"))
-    return f"{int(suite.get('tests')) - failed - skipped} passed, {failed} failed, {skipped} skipped"
-
-
-def run(environment, arguments):
-    """Run pytest. Return whether it passed, and its counts in words."""
-    report = environment.prefix / "report.xml"
-    report.unlink(missing_ok=True)
-    command = [environment.python, "-m", "pytest", "-q", f"--junitxml={report}", *arguments]
-    start = time.monotonic()
-    code = subprocess.run(command, cwd=ROOT, env=environment.environ(), check=False).returncode
-    # With any other code, pytest crashed or did not get through the tests.
-    outcome = counts(report) if code in (0, 1) and report.exists() else f"pytest ended with code {code}"
-    return code == 0, f"{outcome} in {time.monotonic() - start:.0f} s"
-
-
-def main():
-    parser = argparse.ArgumentParser(prog="python -m tests.versions", description=__doc__)
-    parser.add_argument("names", nargs="*", help=", ".join(ENVIRONMENTS))
-    names = parser.parse_args().names or list(ENVIRONMENTS)
-    if unknown := set(names) - set(ENVIRONMENTS):
-        parser.error(f"no environment is called {min(unknown)}. Choose from {', '.join(ENVIRONMENTS)}.")
-
-    summary, all_passed = [], True
-    for name in names:
-        environment = ENVIRONMENTS[name]
-        print(f"\n== {name}", flush=True)
-        try:
-            environment.set_up()
-        except subprocess.CalledProcessError:
-            summary.append(f"{name}: could not be set up")
-            all_passed = False
-            continue
-        summary.append(f"{name}: {versions(environment)}")
-        for title, arguments in environment.runs.items():
-            passed, outcome = run(environment, arguments)
-            summary.append(f"  {title}: {outcome}")
-            all_passed &= passed
-    print("", *summary, sep="\n")
-    return 0 if all_passed else 1
-
+from .running import main
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main("python -m tests.versions", __doc__, ENVIRONMENTS))

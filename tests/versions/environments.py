@@ -66,12 +66,6 @@ def ensure_pocl_works(environment):
     subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True)
 
 
-def register_intels_driver(environment):
-    """The wheel's own driver files name the folder in which Intel built it."""
-    (environment.prefix / "vendors").mkdir()
-    (environment.prefix / "vendors" / "intel.icd").write_text(f"{environment.prefix}/lib/libintelocl.so\n")
-
-
 OLDEST = Environment(
     "oldest",
     [*lowest(requirements("pocl", "cuda12")), *CUDA_12],
@@ -95,18 +89,6 @@ OLDEST_FOR_CUDA_13 = Environment(
     {"CUDA": CUDA_TESTS},
     {"CUDA_PATH": "{site_packages}/nvidia/cu13", "LD_LIBRARY_PATH": "{site_packages}/nvidia/cu13/lib"},
 )
-INTEL = Environment(
-    "intel",
-    [*requirements("opencl"), "intel-opencl-rt", "intel-cmplr-lib-rt"],
-    {
-        "OpenCL": [
-            *("--backend=opencl", "tests/contract", "tests/backends/opencl", "tests/sanitizer"),
-            *("tests/workloads/test_batches.py", "tests/test_examples.py", "-k", "not dask"),
-        ]
-    },
-    {"OCL_ICD_VENDORS": "{prefix}/vendors", "LD_LIBRARY_PATH": "{prefix}/lib"},
-    register_intels_driver,
-)
 PYTORCH = Environment(
     "pytorch",
     [*requirements(), "torch==2.14.1", "cupy-cuda13x==14.2.0", "nvidia-ml-py", *CUDA_13],
@@ -114,4 +96,4 @@ PYTORCH = Environment(
     {"CUDA": CUDA_TESTS, "PyTorch": ["--backend=cuda", "tests/backends/pytorch"]},
 )
 
-ENVIRONMENTS = {each.name: each for each in (OLDEST, OLDEST_FOR_CUDA_13, INTEL, PYTORCH)}
+ENVIRONMENTS = [OLDEST, OLDEST_FOR_CUDA_13, PYTORCH]

@@ -26,11 +26,11 @@ def is_devmems(queue: cl.CommandQueue) -> bool:
 
 def programs_own(index: int | None) -> cl.Context | cl.CommandQueue | None:
     """One of the queues of the program's only context on a device, or on any. Without a queue, the context."""
-    contexts, queues = _held_by_the_program(index)
+    contexts, queues = held_by_the_program(index)
     if len(contexts) > 1:
         del contexts, queues
         gc.collect()  # One that the program has dropped may be waiting in a cycle.
-        contexts, queues = _held_by_the_program(index)
+        contexts, queues = held_by_the_program(index)
     if len(contexts) != 1:
         return None
     if not queues:
@@ -41,7 +41,9 @@ def programs_own(index: int | None) -> cl.Context | cl.CommandQueue | None:
     return own_object_for(queue)  # Leaving `with queue:` would retire the program's object.
 
 
-def _held_by_the_program(index: int | None) -> tuple[list[cl.Context], list[cl.CommandQueue]]:
+def held_by_the_program(index: int | None) -> tuple[list[cl.Context], list[cl.CommandQueue]]:
+    """The contexts and the queues that devmem did not make, on a device or on any."""
+
     def is_wanted(device: cl.Device) -> bool:
         return index is None or root_of(device) == all_devices()[index]
 

@@ -56,7 +56,7 @@ def choose(index: int | None) -> tuple[int, Any]:
 
 
 def has_programs_context() -> bool:
-    return adoption.programs_own(None) is not None
+    return bool(adoption.held_by_the_program(None)[0])
 
 
 def key_of(native: Any) -> Hashable | None:

@@ -1,7 +1,4 @@
-"""Every public PyOpenCL call that takes a queue and an array is ordered, whichever queue it is given.
-
-devmem learns that queue from PyOpenCL's frames, so this is what shows that a new PyOpenCL still allows it.
-"""
+"""Every public PyOpenCL call that takes a queue and an array is ordered, whichever queue it is given."""
 
 import functools
 import importlib

@@ -1,0 +1,1 @@
+"""Runs the OpenCL tests on five drivers: `make test-drivers`."""
