@@ -41,7 +41,7 @@ def around_a_launch(peer):
 
 @on_opencl
 def round_trip(peer):
-    """In the calling thread's CPU time, as most of the clock's time is spent waiting for the driver's threads."""
+    """In the calling thread's CPU time, as most of the clock's goes on waiting for the driver."""
     queue, twice, allocate, copy = peer.queue, twice_kernel(peer), peer.allocate, peer.cl.enqueue_copy
     host = np.ones(1024, np.float32)
 

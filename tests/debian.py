@@ -6,7 +6,8 @@ import subprocess
 def unpack(package, prefix):
     """Unpack a package under `prefix`, and install what it depends on, which needs root if any is missing.
 
-    The package itself is not installed, because a driver would add a platform for every program on the machine.
+    The package itself is not installed, because a driver would add a platform for every program on the
+    machine.
     """
     prefix.mkdir(parents=True, exist_ok=True)
     subprocess.run(["apt-get", "update", "-qq"], check=False)  # Without root, the present lists must do.

@@ -12,6 +12,12 @@ import devmem
 from tests import standin
 
 
+def flush(queue):
+    """Start an OpenCL queue's work. Oclgrind would run all of it here, and so wait for its user events."""
+    if queue.device.platform.name != "Oclgrind":
+        queue.flush()
+
+
 class OpenCLRig:
     name = "opencl"
     arrays_retain = False
@@ -26,6 +32,8 @@ class OpenCLRig:
 
     def queue(self, unordered=False):
         flags = self.cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE if unordered else 0
+        if flags & ~devmem.context().queue.device.queue_properties:
+            pytest.skip("this driver has no out-of-order queues")
         return self.cl.CommandQueue(devmem.context().handle, properties=flags)
 
     def watchable_queue(self):
@@ -44,7 +52,7 @@ class OpenCLRig:
         """Queue a fill that does not start before the returned function is called."""
         event = self.cl.UserEvent(queue.context)
         self.cl.enqueue_fill_buffer(queue, handle, np.uint8(byte), 0, nbytes, wait_for=[event])
-        queue.flush()
+        flush(queue)
         self._holds.append(event)
         return lambda: self._release(event)
 

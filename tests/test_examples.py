@@ -17,7 +17,10 @@ EXPECTED = {
     "records": ["devmem: the 16.0 KiB buffer 'third layer' allocated at records.py:", "1 leaked"],
     "many_sources": ["225 sources, 1 context"],
 }
-EXACT_FIGURES = {("many_sources", "cuda"): "driver allocations: 1\n", ("many_sources", "opencl"): "driver allocations: 3\n"}
+EXACT_FIGURES = {
+    ("many_sources", "cuda"): "driver allocations: 1\n",
+    ("many_sources", "opencl"): "driver allocations: 3\n",
+}
 NEEDS_KERNELS = {"off_by_one": "4 bytes were written past the end of the float32 (1000,) buffer"}
 OPENCL_ONLY = {"conjugate_gradient"}
 NAMES = sorted({path.stem for path in (ROOT / "examples").glob("*.py")} - {"portable"})
@@ -40,5 +43,7 @@ def test_the_example_runs(backend, name, request):
     output = result.stdout + result.stderr
     assert result.returncode == 0 and result.stdout, output
     assert all(words in output for words in EXPECTED.get(name, ())) and "launches=0" not in output, output
-    assert request.config.getoption("--guard-bytes") or EXACT_FIGURES.get((name, backend), "") in output, output
+    assert request.config.getoption("--guard-bytes") or EXACT_FIGURES.get((name, backend), "") in output, (
+        output
+    )
     assert (backend == "cuda" and standin.loaded()) or NEEDS_KERNELS.get(name, "") in output, output

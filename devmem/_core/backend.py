@@ -205,7 +205,7 @@ class Device(MemorySource):
 
     @abstractmethod
     def data(self, handle: Any, offset: int, nbytes: int) -> Any:
-        """The program's handle of a buffer or a part, which holds the whole. ValueError if the driver has none."""
+        """A handle of a buffer or a part. It holds the whole. ValueError for a misaligned part."""
 
     @abstractmethod
     def array(
@@ -235,11 +235,11 @@ class Device(MemorySource):
         """Drop every native object. May return a check that later says what still pins the context."""
 
     def bypass_queue(self) -> Queue | None:
-        """A queue to use in place of the default, if that may be held up by work that waits for the program."""
+        """Another queue than the default, if that one may be held up by work that waits for the program."""
         return None
 
     def name_default_queue(self, given: Any) -> None:
-        """The program has given this object to `context()`. If it is the default queue, hand out that object."""
+        """The program gave this object to `context()`. If it stands for the default queue, hand it out."""
 
     def dlpack_device(self) -> tuple[int, int]:
         raise BufferError(f"{self.info.id} memory cannot be shared with CuPy or through DLPack. Use get().")

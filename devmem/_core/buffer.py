@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from .context import Context, ContextPool
     from .host_buffer import HostBuffer
     from .pool_policy import CachingPool
+    from .queues import Queue
     from .sizes import Shape
 
 T = TypeVar("T", bound=np.generic)
@@ -279,15 +280,16 @@ class Buffer(BufferBase, Generic[T_co]):
     def used_on(self, queue: Any) -> None:
         """Tell devmem of a queue whose work it cannot see, before that work is enqueued.
 
-        The queue first waits for the buffer's own, and later transfers and reuse wait for both. On OpenCL only
-        code that looks OpenCL's functions up by itself needs this.
-        Raises `ValueError` for a queue that cannot reach this memory.
+        The queue first waits for the buffer's own, and later transfers and reuse wait for both. On OpenCL
+        only code that looks OpenCL's functions up by itself needs this. Raises `ValueError` for a queue that
+        cannot reach this memory.
         """
         self._check_open()
         other = self._pool.device.queue(queue)
         self._allocation.exposed |= other.is_observed
         ordering.use(self._allocation, other)
         follow_transfers(self._allocation, other)
+        self._pool.follow_seen_work(self._allocation, other)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         self._check_open()
@@ -326,10 +328,19 @@ def _as_source(value: object) -> DeviceArray | NDArray[Any] | None:
     return device_arrays.read(value) if device_arrays.is_foreign(value) else None
 
 
+def _first_queue(new: Buffer[Any]) -> Queue | None:
+    """Where to write a new buffer's first content, or None for its own queue.
+
+    Making a plain buffer waits for no queue. So unless the program named one, this must not wait there
+    either.
+    """
+    return new._pool.device.bypass_queue() if new._allocation.queue is None else None
+
+
 def make_zeros(pool: CachingPool, shape: Any, dtype: Any, queue: Any, label: str | None) -> Buffer[Any]:
     buffer: Buffer[Any] = new_buffer(Buffer, pool, shape, dtype, queue, label)
     try:
-        transfers.fill(buffer._ready(), b"\0", 1)
+        transfers.fill(transfers.ready(buffer, buffer._pool.device, _first_queue(buffer)), b"\0", 1)
     except BaseException:
         buffer.close()
         raise
@@ -354,7 +365,11 @@ def make_copy(
     source = host if dtype is None and is_plain(host) else _converted(host, dtype)
     buffer: Buffer[Any] = new_buffer(Buffer, pool, source.shape, source.dtype, queue, label)
     try:
-        buffer._copy(source, host)
+        if isinstance(source, np.ndarray) and (bypass := _first_queue(buffer)) is not None:
+            target = transfers.ready(buffer, buffer._pool.device, bypass)
+            transfers.upload(target, 0, as_bytes(np.asarray(source, order="C")))
+        else:
+            buffer._copy(source, host)
     except BaseException:
         buffer.close()
         raise

@@ -1,7 +1,7 @@
 """Keeps memory that is in use by something whose end devmem is not told of.
 
-A transfer in flight is such a thing. Each hold is asked whether it is over whenever the answer matters: before a
-pool grows, and for a trim or a snapshot. At those moments the `collectors` run too.
+A transfer in flight is such a thing. Each hold is asked whether it is over whenever the answer matters:
+before a pool grows, and for a trim or a snapshot. At those moments the `collectors` run too.
 """
 
 from __future__ import annotations

@@ -118,7 +118,7 @@ class Ledger(ProcessTotals):
         self.driver_loaded = False
         # Classes whose objects may have `KEEPALIVE_ATTRIBUTE`, and hide it from the cycle collector.
         self.opaque_holders: set[type] = set()
-        # Classes whose objects only the OpenCL observer can link to an allocation, each with the way to ask it.
+        # Classes of handles that only the OpenCL observer can link to an allocation, and how to ask it.
         self.handle_types: dict[type, Callable[[Any], Allocation | None]] = {}
         self.on_failure: Callable[[Account, int, str, Line], None] | None = None
         self._pools: weakref.WeakValueDictionary[int, TrackedPool[QueueFreeList]] = (

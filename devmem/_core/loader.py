@@ -37,7 +37,7 @@ class Backend(Protocol):
         """The key of the device that the back end's bare name stands for. None leaves that to `choose`."""
 
     def choose(self, index: int | None) -> tuple[int, Any]:
-        """A device's number, and the program's own native context or queue on it if devmem should adopt one."""
+        """A device's number, and a queue there if devmem should adopt the program's own context."""
 
     def has_programs_context(self) -> bool:
         """Whether the program has a context of its own."""

@@ -5,10 +5,11 @@ The native block pool serves a request from the blocks that its queue can use at
 
 1. **Blocks that other queues are done with.** It puts a fence on each of those queues, and takes back the
    blocks whose fences have passed.
-2. **Blocks that other queues still use,** once the pool holds three times its peak use. The new owner's work is
-   made to wait for theirs. This stops a loop that runs ahead of the device from growing without end. It is not
-   done while that work may be waiting for the program itself, behind an OpenCL user event.
-3. **What its strategy chooses:** a part of a segment, or a new segment after giving others back. See `pools/`.
+2. **Blocks that other queues still use,** once the pool holds three times its peak use. The new owner's work
+   is made to wait for theirs. This stops a loop that runs ahead of the device from growing without end. It is
+   not done while that work may be waiting for the program itself, behind an OpenCL user event.
+3. **What its strategy chooses:** a part of a segment, or a new segment after giving others back. See
+   `pools/`.
 
 If the limit or the driver refuses the new segment, any free block will do, wherever it lies. Failing that,
 the pool waits for the device, then empties every cache on it, then runs the cycle collector. It tries again
@@ -126,7 +127,7 @@ class CachingPool(QueuedPool):
         should_wait = grown > self._backlog(size) and not allocation.front
         may_hang = should_wait and self.source.may_be_waiting_for_the_program()
         if self.keeps_whole and should_wait and not may_hang and self.take_busy(allocation):
-            return True
+            return self._follow_old_owner(allocation)
         if (source := self.find_waiting(size, own)) is None:
             return False
         mark = source.mark()
@@ -134,13 +135,19 @@ class CachingPool(QueuedPool):
         if should_wait and (source.others or not may_hang):
             for fence in mark.fences:
                 own.queue.wait(fence.event())
-            return self.take_behind(allocation, source, mark.stamp)
+            return self.take_behind(allocation, source, mark.stamp) and self._follow_old_owner(allocation)
         # The fence may be only just made. A short wait for it is better than giving segments back.
         delay = mark.made_at + _FENCE_DELAY - time.monotonic()
         if grown > self.ceiling(size) and delay > 0 and all_done(mark.fences, delay):
             self.advance(source, mark.stamp)
             return self.take(allocation)
         return False
+
+    def _follow_old_owner(self, allocation: Allocation) -> bool:
+        """Its block may still be busy. Any code at all may use it on its own queue, so that queue waits."""
+        if (own := ordering.queues_of(allocation)) is not None:
+            self.follow_seen_work(allocation, own.queue)
+        return True
 
     def _grow(self, allocation: Allocation, *, pressed: bool) -> bool:
         """Step 3. When `pressed`, every idle segment goes back, and the new one has no spare room."""
@@ -163,7 +170,7 @@ class CachingPool(QueuedPool):
                 return True
             del segment  # The pool closed meanwhile, or its limit was lowered.
             self.check_open()
-            return self._strategy.take_any(self, allocation)
+            return self._strategy.take_any(self, allocation) and self._follow_old_owner(allocation)
 
     def _make_room(self, allocation: Allocation, size: int, pressed: bool) -> bool:
         """Serve the allocation from the cache if that is better than growing, or else give back spares."""

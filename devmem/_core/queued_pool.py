@@ -90,6 +90,12 @@ class QueuedPool(TrackedPool[QueueFreeList]):
         segment = allocation.segment
         return queues.new_fences() + ([] if segment is None else self.source.work_on(segment.memory))
 
+    def follow_seen_work(self, allocation: Allocation, queue: Timeline) -> None:
+        """Put a queue behind the commands on an allocation's block, for code that devmem cannot see."""
+        if (segment := allocation.segment) is not None:
+            for fence in self.source.work_on(segment.memory):
+                queue.wait(fence.event())
+
     def forget_finished_work(self, allocation: Allocation) -> None:
         """So that a long-lived buffer keeps no queue that the program has dropped."""
         if (segment := allocation.segment) is not None:
@@ -99,7 +105,7 @@ class QueuedPool(TrackedPool[QueueFreeList]):
     def _forget_abandoned_queues(self) -> None:
         known = self.known_free_lists()
         for each in known:
-            if len(known) >= _MAX_KNOWN_QUEUES or each.queue.is_abandoned():
+            if len(known) >= _MAX_KNOWN_QUEUES or each.queue.is_unlikely_to_return():
                 self.forget_queue(each)
 
     def _poll(self, own: QueueFreeList | None, most_pending: int = _PENDING_POLLED) -> list[QueueFreeList]:

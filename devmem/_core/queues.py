@@ -33,8 +33,8 @@ class Timeline(ABC):
     """
 
     may_capture = False  # Whether it can record a CUDA graph.
-    # Whether the observer puts devmem's commands here behind all work on their buffers, and all later work behind
-    # them. It knows the queue by `address`.
+    # Whether the observer puts devmem's commands here behind all work on their buffers, and all later work
+    # behind them. It knows the queue by `address`.
     is_observed = False
     address = 0
 
@@ -58,6 +58,10 @@ class Timeline(ABC):
     @abstractmethod
     def is_abandoned(self) -> bool:
         """Whether the program has no way left to add work. Say no when in doubt."""
+
+    def is_unlikely_to_return(self) -> bool:
+        """Whether a pool may forget it. A wrong yes costs only time."""
+        return self.is_abandoned()
 
     def may_be_destroyed(self) -> bool:
         """Whether it is another library's, which may have destroyed it since the program last named it."""

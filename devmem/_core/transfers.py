@@ -37,8 +37,6 @@ def ready(buffer: BufferBase, device: Device, queue: Queue | None = None) -> Reg
     # Work that ran at once, on the buffer's own queue, would be missing from each replay of a graph.
     if queue is None and (queue := device.capturing_queue()) is not None:
         ordering.note(allocation, queue)
-    if queue is None and allocation.queue is None and not allocation.exposed:
-        queue = device.bypass_queue()
     queue = queue or own
     ordering.follow_others(allocation, queue)
     if not queue.is_observed:

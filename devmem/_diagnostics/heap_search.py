@@ -87,7 +87,8 @@ def _namespaces() -> list[tuple[str, dict[str, Any]]]:
 
 
 def _family(kind: type) -> list[type]:
-    return [kind, *[each for child in type.__subclasses__(kind) for each in _family(child)]]
+    children: list[type] = type.__subclasses__(kind)
+    return [kind, *[each for child in children for each in _family(child)]]
 
 
 class HeapSearch:

@@ -3,7 +3,8 @@
 `State` in the .pxd names the steps, and `docs/architecture.md` draws them.
 
 Every handle that devmem gives out keeps the allocation's one `Keepalive`, whose destructor tells the
-allocation that the last handle has gone. On OpenCL the observer keeps it for them, as it counts their holders.
+allocation that the last handle has gone. On OpenCL the observer keeps it for them, as it counts their
+holders.
 """
 
 import sys
@@ -54,8 +55,8 @@ cdef class Allocation:
 
     `free_list` is where the block goes back to, and so says which queues may have work on it. `queue` is
     the library's own object for the first of them, or None for the context's default. `exposed` is set
-    once the program may have queued work that devmem did not see. `advice` replaces the usual advice in a `ReleasedError`.
-    `last_transfer` is the Python layer's note of the latest copy that did not wait.
+    once the program may have queued work that devmem did not see. `advice` replaces the usual advice in a
+    `ReleasedError`. `last_transfer` is the Python layer's note of the latest copy that did not wait.
 
     Under the sanitizer, `guards` is its note of the guard bytes, of which `front` lie before the data.
     """

@@ -15,8 +15,8 @@ list's stamp, records an event, and calls `advance` with that stamp once the eve
 A block that comes back to a reusable list first goes, whole, into a *bin* of blocks of its size, because
 loops ask for the same sizes again. Bins are flushed into the list's index when a request finds no fit.
 
-A pool that `keeps_whole` cuts nothing and has no bins: each block is a whole segment, which may be larger than
-the request. Its segments' memory knows its own work, and is asked before a block is taken.
+A pool that `keeps_whole` cuts nothing and has no bins: each block is a whole segment, which may be larger
+than the request. Its segments' memory knows its own work, and is asked before a block is taken.
 """
 
 cimport cython
@@ -76,8 +76,8 @@ cdef class Segment:
 cdef class FreeList:
     """`queue_id` is the ``id`` of the library's queue object, which a subclass must keep alive.
 
-    `queue_address` is the driver's own handle, for `WholeMemory`. `may_capture` says that the queue can record
-    a CUDA graph.
+    `queue_address` is the driver's own handle, for `WholeMemory`. `may_capture` says that the queue can
+    record a CUDA graph.
     """
 
     def __init__(self, bint reusable, size_t queue_id=0, bint may_capture=False, size_t queue_address=0):
@@ -247,7 +247,7 @@ cdef class BlockPool:
         return _occupied(&self.pending_lists, most)
 
     def find_waiting(self, size_t size, FreeList own=None):
-        """A list other than `own` and the ready one with a block that fits, pending ones and older ones first."""
+        """A list with a block that fits, other than `own` and the ready one. Pending and older ones first."""
         cdef Fit fit = self.usual_fit(size)
         cdef Link *heads[2]
         cdef Link *link
@@ -290,7 +290,8 @@ cdef class BlockPool:
     def oldest_whole_segments(self, size_t nbytes, FreeList own not None):
         """Those that have been idle longest, until they add up to `nbytes`.
 
-        It leaves out those that the queue of `own` could not use at once, and puts them last for the next call.
+        It leaves out those that the queue of `own` could not use at once, and puts them last for the next
+        call.
         """
         cdef list found = []
         cdef Segment segment
@@ -299,7 +300,8 @@ cdef class BlockPool:
         cdef Link *link = self.idle.next
         while link != &self.idle and total < nbytes and passed <= PATIENCE:
             segment, link = <Segment>link.owner, link.next
-            if _is_quiet(self, segment, own) and (<WholeMemory>segment.memory).is_free_for(queue, False, False):
+            memory = <WholeMemory>segment.memory
+            if _is_quiet(self, segment, own) and memory.is_free_for(queue, False, False):
                 found.append(segment)
                 total += segment.size
             else:

@@ -35,7 +35,7 @@ cdef uint64_t _last_place = UINT64_MAX >> 1  # Above every segment's number.
 
 
 cdef Block *_find_whole(FreeList source, Fit *fit) noexcept:
-    """A block that is still busy moves behind the others of its size, so that the next search meets others."""
+    """A busy block moves behind the others of its size, so that the next search starts with those."""
     global _last_place
     cdef Block *busy[PATIENCE]
     cdef Block *found = NULL

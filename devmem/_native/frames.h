@@ -52,8 +52,8 @@ class FrameCursor {
     _PyInterpreterFrame *frame = nullptr;
 };
 #else
-// On a Python whose layout has not been checked, the stack looks empty. Callers that hold the GIL then use the
-// public API, and a C library's allocations have no line.
+// On a Python whose layout has not been checked, the stack looks empty. Callers that hold the GIL then use
+// the public API, and a C library's allocations have no line.
 struct FrameCursor {
     FrameCursor() = default;
     explicit FrameCursor(PyThreadState *) {}

@@ -158,7 +158,8 @@ cdef class TrackedPool(BlockPool):
     def take_busy(self, Allocation allocation not None):
         """As `take`, for a whole segment whose work the new owner's will have to wait for."""
         cdef size_t size = self._size_for(allocation)
-        return self._attach(allocation, self.take_whole(allocation.free_list, size, False, True) if size else NULL)
+        cdef Block *block = self.take_whole(allocation.free_list, size, False, True) if size else NULL
+        return self._attach(allocation, block)
 
     def take_splitting(self, Allocation allocation not None, size_t max_unit, bint recurring_only):
         """As `take`, from a large segment that was fetched for up to `max_unit` bytes."""

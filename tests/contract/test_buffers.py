@@ -199,6 +199,8 @@ def test_an_empty_buffer_needs_no_memory():
 
 
 def test_rows_past_four_gib_are_their_own():
+    if devmem.context().device.total_bytes <= 4 << 30:
+        pytest.skip("the device is too small")
     run(f"""
         import devmem
         with devmem.alloc(({4 * GiB // 8 + 2}, 8)) as buf:

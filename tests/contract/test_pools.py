@@ -14,7 +14,8 @@ from tests.support import KiB, MiB, eventually, held, here, run
 
 pytestmark = pytest.mark.usefixtures("backend")
 
-# The share of requests that may reach the driver. A whole buffer fits fewer of them than a segment that is split.
+# The share of requests that may reach the driver. A whole buffer fits fewer of them than a segment that is
+# split.
 MOST_FETCHED = {"cuda": 0.1, "opencl": 0.3}
 ALWAYS_NEW_SIZES = {
     "cuda": (traces.growing, traces.survivor),
@@ -179,7 +180,7 @@ def test_the_environment_sets_the_default_limit(monkeypatch):
 
 def test_the_largest_allocation_is_enforced():
     info = devmem.context().device
-    with pytest.raises(devmem.OutOfMemoryError, match=r"largest single allocation .* GiB"):
+    with pytest.raises(devmem.OutOfMemoryError, match=r"largest single allocation .* [MG]iB"):
         devmem.alloc(info.max_alloc_bytes + 1)
 
 

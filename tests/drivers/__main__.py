@@ -55,7 +55,11 @@ DRIVERS = [
         LD_LIBRARY_PATH="{prefix}/lib",
     ),
     driver("rusticl", from_debian("mesa-opencl-icd", "*/libRusticlOpenCL.so.1"), RUSTICL_ENABLE="llvmpipe"),
-    driver("oclgrind", from_debian("oclgrind", "oclgrind/liboclgrind-rt-icd.so")),
+    driver(
+        "oclgrind",
+        from_debian("oclgrind", "oclgrind/liboclgrind-rt-icd.so"),
+        OCLGRIND_GLOBAL_MEM_SIZE=str(2 << 30),
+    ),
 ]
 
 if __name__ == "__main__":

@@ -61,7 +61,11 @@ def test_a_late_product_reaches_its_buffer_and_no_other(multiply, queue, flags):
         out.fill(0)
         cl.enqueue_barrier(queue, wait_for=[gate])
         with devmem.alloc(A.shape, A.dtype) as unwanted:
-            assert multiply(queue, a.data, b.data, unwanted.data) == multiply(queue, a.data, b.data, out.data) == 0
+            assert (
+                multiply(queue, a.data, b.data, unwanted.data)
+                == multiply(queue, a.data, b.data, out.data)
+                == 0
+            )
         a.close()
         del b
         newcomers = [devmem.to_device(-A) for _ in range(4)]

@@ -22,6 +22,8 @@ def kernel(context, statement, kind="float"):
 @pytest.mark.parametrize(("kind", "dtype"), [("float", "f4"), ("double", "f8"), ("int", "i4")])
 def test_arithmetic_on_the_guards_changes_them(statement, kind, dtype):
     context = devmem.context()
+    if kind == "double" and "cl_khr_fp64" not in context.queue.device.extensions:
+        pytest.skip("this driver has no doubles")
     with devmem.sanitize(), devmem.zeros(1000, dtype) as x, devmem.zeros(1000, dtype) as y:
         kernel(context.handle, statement, kind)(context.queue, (1024,), None, x.data, y.data)
         with pytest.raises(devmem.CorruptionError, match=rf"^{24 * y.dtype.itemsize} bytes .* 1000 to 1023"):

@@ -25,7 +25,7 @@ def is_devmems(queue: cl.CommandQueue) -> bool:
 
 
 def programs_own(index: int | None) -> cl.Context | cl.CommandQueue | None:
-    """One of the queues of the program's only context on a device, or on any. Without a queue, the context."""
+    """A queue of the program's only context on a device, or on any. Without a queue, the context."""
     contexts, queues = held_by_the_program(index)
     if len(contexts) > 1:
         del contexts, queues
@@ -49,9 +49,12 @@ def held_by_the_program(index: int | None) -> tuple[list[cl.Context], list[cl.Co
 
     contexts: dict[int, cl.Context] = {}
     queues = []
-    for each in existing(cl.Context, cl.CommandQueue):  # type: ignore[misc]
+    for each in existing(cl.Context, cl.CommandQueue):
         is_queue = isinstance(each, cl.CommandQueue)
-        context = each.context if is_queue else each
+        try:
+            context = each.context if is_queue else each
+        except cl.Error:  # On Intel's runtime a queue does not keep its context usable.
+            continue
         if native.was_made_by_devmem(context.int_ptr) or not any(map(is_wanted, context.devices)):
             continue
         contexts.setdefault(context.int_ptr, context)

@@ -22,7 +22,7 @@ from .handles import data_of, new_handle
 from .listing import describe, meter
 from .observer import native
 from .pinned import MappedSegment
-from .queue import Marker, OpenCLQueue
+from .queue import OpenCLQueue, SeenCommand
 from .watching import AllocatorOutOfMemoryError
 
 if TYPE_CHECKING:
@@ -121,11 +121,10 @@ class OpenCLDevice(Device):
         return service
 
     def span(self, memory: Any, offset: int, nbytes: int) -> Any:
-        return native.as_devmem(memory.buffer.get_sub_region, offset, nbytes)
+        return native.as_devmem(memory.whole.get_sub_region, offset, nbytes)
 
     def work_on(self, memory: Any) -> list[Fence]:
-        events = memory.unfinished_events(cl.Event.from_int_ptr)
-        return [Fence(None, Marker(*events))] if events else []
+        return [Fence(None, each) for each in memory.unfinished_work(SeenCommand)]
 
     def may_be_waiting_for_the_program(self) -> bool:
         # Work behind a user event starts only once the program sets it. No driver says which work that is.
@@ -135,10 +134,14 @@ class OpenCLDevice(Device):
         return all_done(fences, _BRIEFLY if self.may_be_waiting_for_the_program() else _AT_MOST)
 
     def allocate(self, nbytes: int) -> Any:
-        buffer = self._unless_full(_committed_buffer, nbytes)
-        if buffer is None:
-            return None
-        return native.ObservedMemory(buffer, cl.Buffer.from_int_ptr, self.address_space, self._shared_device)
+        return self._unless_full(self._committed, nbytes)
+
+    def _committed(self, queue: cl.CommandQueue, nbytes: int) -> native.ObservedMemory:
+        context = queue.context
+        whole = native.as_devmem(cl.Buffer, context, cl.mem_flags.READ_WRITE, nbytes)
+        # Drivers allocate at first use, where a failure can be a crash.
+        cl.enqueue_copy(queue, whole, np.zeros(1, np.uint8))
+        return native.ObservedMemory(whole, cl.Buffer.from_int_ptr, context, self._shared_device)
 
     def allocate_pinned(self, nbytes: int) -> MappedSegment | None:
         return self._unless_full(MappedSegment, nbytes)
@@ -197,13 +200,6 @@ class OpenCLDevice(Device):
         self.handle = self._service = self._default = None
         pyopencl.tools.clear_first_arg_caches()  # type: ignore[no-untyped-call]
         return None if probe is None else partial(_still_pinned, probe, self.info.id)
-
-
-def _committed_buffer(queue: cl.CommandQueue, nbytes: int) -> cl.Buffer:
-    memory = native.as_devmem(cl.Buffer, queue.context, cl.mem_flags.READ_WRITE, nbytes)
-    # Drivers allocate at first use, where a failure can be a crash.
-    cl.enqueue_copy(queue, memory, np.zeros(1, np.uint8))
-    return memory
 
 
 def _still_pinned(probe: cl.Context, device_id: str) -> str | None:

@@ -28,7 +28,7 @@ _ALLOCATOR = 4  # Its place among the arguments of an array's constructor.
 def construct_pooled(
     original: Callable[..., None], array: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_plain: bool
 ) -> None:
-    """Run an array's constructor. If it `is_plain`, which means that it has no allocator, lend it the pool."""
+    """Run an array's constructor. If it `is_plain`, and so has no allocator, lend it the pool."""
     place = (args[0] if args else kwargs.get("cq")) or kwargs.get("_queue") or kwargs.get("_context")
     if is_plain and isinstance(place, (cl.CommandQueue, cl.Context)):
         queue = place if isinstance(place, cl.CommandQueue) else None
@@ -63,7 +63,7 @@ def guarded_twin(context: cl.Context, nbytes: int, flags: int, content: int = 0)
         # Through the whole block, as the flags may forbid the host to write to the twin itself.
         allocation = native.allocation_under(twin.int_ptr)
         assert allocation is not None
-        allocation.guards.write(np.frombuffer((ctypes.c_char * nbytes).from_address(content), np.uint8))
+        allocation.guards.write(np.asarray((ctypes.c_uint8 * nbytes).from_address(content)))
     return twin
 
 
@@ -81,10 +81,10 @@ def _pool_in(place: cl.CommandQueue | cl.Context) -> ContextPool:
 
 def _roomiest(usual: ContextPool, context: cl.Context) -> ContextPool:
     """A raw buffer has no queue. In a context of several devices, it starts on the emptiest."""
-    holds.release_ended()  # It moves what the other devices have used to their books.
     devices = context.devices
     if len(devices) == 1 or usual.has_limit:
         return usual
+    holds.release_ended()  # It moves what the other devices have used to their books.
     emptiest = min(devices, key=lambda each: account_of(each).in_use)
     if account_of(emptiest) is usual.account:
         return usual

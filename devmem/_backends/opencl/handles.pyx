@@ -30,7 +30,7 @@ cdef class ArrayMemory:
     cdef dict parts  # The sub-buffers of recent views, which a kernel may still have as arguments.
 
     def __call__(self):
-        """An array's views share the handle, so the memory must outlast them. A buffer's stays with the buffer."""
+        """Retain the memory for the array's views. An open buffer's memory stays with the buffer."""
         if self.allocation.first_state != State.OPEN:
             self.allocation.release()
 
@@ -86,7 +86,9 @@ cdef class BaseData:
 
     def __set__(self, array, handle):
         memory = getattr(handle, "release", None)
-        array._devmem = (<ArrayMemory>memory).allocation.revocable(handle) if type(memory) is ArrayMemory else handle
+        if type(memory) is ArrayMemory:
+            handle = (<ArrayMemory>memory).allocation.revocable(handle)
+        array._devmem = handle
 
     def __get__(self, array, kind):
         if array is None:

@@ -1,4 +1,4 @@
-"""For `install()`: what the observer cannot see of PyOpenCL, which is its arrays and the hits in its pools."""
+"""For `install()`. What the observer cannot see of PyOpenCL: its arrays, and the hits in its pools."""
 
 from __future__ import annotations
 
@@ -48,34 +48,40 @@ class _Hooks:
             account.fresh_arrays += 1
             account.fresh_array_bytes += array.nbytes
 
-    def _account(self, pool: Any, made: Any) -> Account:
+    def _account(self, theirs: Any, made: Any) -> Account:
         """An SVM pool does not tell its context, so its device is taken to be the last one seen."""
-        if (known := pools.known.get(id(pool))) is not None:
+        if (known := pools.known.get(id(theirs))) is not None:
             return known[1]
         if isinstance(made, cl.MemoryObjectHolder):
-            self._latest = account_of(made.get_info(cl.mem_info.CONTEXT).devices[0])  # type: ignore[attr-defined]
+            self._latest = account_of(_context_of(made).devices[0])
         return self._latest or account_of(all_devices()[0])
 
-    def from_pool(self, pool: Any, made: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def from_pool(self, theirs: Any, made: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         nbytes = _requested(args, kwargs)
         if made is None or not nbytes:
             return made
         if ledger.sanitizer is not None and isinstance(made, cl.MemoryObjectHolder):
-            twin = diversion.guarded_twin(made.get_info(cl.mem_info.CONTEXT), nbytes, made.flags)  # type: ignore[arg-type]
+            twin = diversion.guarded_twin(_context_of(made), nbytes, made.flags)
             if twin is not None:
                 return twin
-        account = self._account(pool, made)
+        account = self._account(theirs, made)
         if ledger.cap_for is not None:
             cap.admit(account, nbytes, AllocatorOutOfMemoryError)
         setattr(made, KEEPALIVE_ATTRIBUTE, track_external(account, nbytes))
-        pools.note(pool, account)
+        pools.note(theirs, account)
         if ledger.cap_for is not None:
-            pools.keep_under_cap(pool, account)
+            pools.keep_under_cap(theirs, account)
         return made
 
-    def pool_failed(self, pool: Any, error: Exception, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def pool_failed(
+        self, theirs: Any, error: Exception, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
         if isinstance(error, cl.Error) and error.code in (*FULL, cl.status_code.INVALID_BUFFER_SIZE):
-            ledger.note_failure(self._account(pool, None), _requested(args, kwargs))
+            ledger.note_failure(self._account(theirs, None), _requested(args, kwargs))
+
+
+def _context_of(memory: cl.MemoryObjectHolder) -> cl.Context:
+    return cast("cl.Context", memory.get_info(cl.mem_info.CONTEXT))
 
 
 def _requested(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:

@@ -10,7 +10,7 @@ import pyopencl as cl
 
 from ..._core.queues import Queue
 from .adoption import is_devmems, own_object_for
-from .observer.native import as_devmem, own_references_to, sees_pyopencl
+from .observer.native import as_devmem, has_open_user_event, own_references_to, sees_pyopencl
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -26,10 +26,6 @@ class Marker:
     def done(self) -> bool:
         return all(map(_is_over, self.events))
 
-    def drop_finished(self) -> None:
-        """Let go of the events that are over, as each keeps a reference to its queue."""
-        self.events = tuple([event for event in self.events if not _is_over(event)])
-
     def synchronize(self) -> None:
         for event in self.events:
             if not _is_over(event):
@@ -39,6 +35,14 @@ class Marker:
 def _is_over(event: cl.Event) -> bool:
     # A negative status is a command that failed, and so will touch no more memory.
     return event.command_execution_status <= cl.command_execution_status.COMPLETE
+
+
+class SeenCommand(Marker):
+    """A command that the observer has seen. It keeps its queue, whose last release could wait for it."""
+
+    def __init__(self, event: int, queue: int) -> None:
+        super().__init__(cl.Event.from_int_ptr(event))
+        self._queue = own_object_for(cl.CommandQueue.from_int_ptr(queue))
 
 
 class CopyEvent(Marker):
@@ -53,6 +57,7 @@ class OpenCLQueue(Queue):
         self.address, self.is_observed = queue.int_ptr, sees_pyopencl()
         # Leaving `with queue:` retires the user's Python object, but blocks may still wait on the queue.
         self.native = queue if is_devmems(queue) else own_object_for(queue)
+        self._is_oclgrind = queue.device.platform.name == "Oclgrind"
         self._chaining = threading.RLock()
         self._last_barrier: cl.Event | None = None
         self.is_default = False  # If it is, `Context.queue` gives it to the program at any time.
@@ -61,15 +66,23 @@ class OpenCLQueue(Queue):
         with self._chaining:
             if self._last_barrier is not None and Marker(self._last_barrier).done:
                 self._last_barrier = None  # Or it would count as a reference.
-        if self.is_default or not self._has_the_only_reference():
+        if not self.is_unlikely_to_return():
             return False
         # The driver counts our two objects. Another wrapper or an event would be a way back to the queue.
         return self.native.reference_count - own_references_to(self.address) <= 2
 
+    def is_unlikely_to_return(self) -> bool:
+        return not self.is_default and self._has_the_only_reference()
+
     def record(self) -> Marker:
         marker = Marker(cl.enqueue_marker(self.native))
-        self.native.flush()  # Or the driver may never start the marker that another queue waits for.
+        self._flush()  # Or the driver may never start the marker that another queue waits for.
         return marker
+
+    def _flush(self) -> None:
+        # Oclgrind runs a queue's work inside a flush, which would wait for the program's user events.
+        if not (self._is_oclgrind and has_open_user_event(self.native.context.int_ptr)):
+            self.native.flush()
 
     def wait(self, event: Marker) -> None:
         if event.events:
@@ -93,7 +106,7 @@ class OpenCLQueue(Queue):
         )
 
     def _started(self, event: cl.Event) -> CopyEvent:
-        self.native.flush()
+        self._flush()
         return CopyEvent(event)
 
     def fill(self, handle: Any, offset: int, pattern: bytes, nbytes: int) -> None:

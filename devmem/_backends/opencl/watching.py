@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import gc
 import warnings
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import pyopencl as cl
 
@@ -18,8 +18,6 @@ from .observer import books, devices, native
 if TYPE_CHECKING:
     from ..._native.allocation import Allocation
 
-T = TypeVar("T")
-
 _filters: list[object] = [None]
 
 
@@ -29,7 +27,7 @@ class _Explained(Exception):
     __str__ = Exception.__str__
 
     def __init__(self, *args: object) -> None:
-        """`__new__` has stored the message. When this stands in for PyOpenCL's own error, it gets the record."""
+        """`__new__` has stored the message, which the driver's record must not replace."""
 
 
 class AllocatorOutOfMemoryError(_Explained, OutOfMemoryError, cl.MemoryError):
@@ -68,8 +66,8 @@ def start() -> bool:
     """Says whether the observer sees PyOpenCL's calls."""
     if not (books.start() and native.sees_pyopencl()):
         log.warning(
-            "cannot watch OpenCL's calls on this system, so no OpenCL memory is reused. Before you enqueue work "
-            "on a buffer anywhere but on its own queue, call its used_on()."
+            "cannot watch OpenCL's calls on this system, so no OpenCL memory is reused. Before you enqueue "
+            "work on a buffer anywhere but on its own queue, call its used_on()."
         )
         return False
     cl.Error.__new__ = staticmethod(_new_error)  # type: ignore[assignment]
@@ -105,7 +103,7 @@ def _address_of(found: Any, attribute: str) -> int:
         return 0
 
 
-def existing(*kinds: type[T]) -> list[T]:
+def existing(*kinds: type) -> list[Any]:
     """The program's objects of these classes, roughly oldest first. It looks through the whole heap."""
     found = []
     for generation in (2, 1, 0):

@@ -1,7 +1,7 @@
 """Caches large segments, and cuts blocks from them. CUDA and pinned memory use this.
 
-Requests under 256 KiB share small segments. Larger ones have large segments, so that a small buffer never keeps
-a large segment from going back to the driver. When no free block fits, the pool takes one of these:
+Requests under 256 KiB share small segments. Larger ones have large segments, so that a small buffer never
+keeps a large segment from going back to the driver. When no free block fits, the pool takes one of these:
 
 - **A part of a larger idle segment.** A segment goes back to the driver only when all of it is free, so one
   long-lived buffer can pin a large segment. Splitting is therefore limited. A request splits a segment that

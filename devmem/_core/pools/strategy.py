@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Strategy(ABC):
-    """It must not keep its pool, which would then wait for the cycle collector. `size` is a request's, aligned."""
+    """Each method is given the pool, as keeping it would make a cycle. `size` is a request's, aligned."""
 
     @abstractmethod
     def configure(self, pool: QueuedPool) -> None:

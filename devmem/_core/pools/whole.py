@@ -1,12 +1,13 @@
 """Caches whole buffers. OpenCL uses this, because some drivers crash or copy wrongly with sub-buffers.
 
 A cached buffer serves a request of down to half its size. When none fits, the pool fetches a new one. If that
-would take it above its *ceiling*, 1.5 times its peak use, the buffers that have been idle longest go back first.
-Once that has happened the program's sizes are known to vary, and new buffers are rounded up by at most an eighth,
-so that they fit more requests.
+would take it above its *ceiling*, 1.5 times its peak use, the buffers that have been idle longest go back
+first. Once that has happened the program's sizes are known to vary, and new buffers are rounded up by at most
+an eighth, so that they fit more requests.
 
-The bytes that a buffer has beyond its request can serve no other. So under a limit there are none, and whatever
-fits the limit as plain buffers fits the pool. Otherwise they stay within a small share of the device.
+The bytes that a buffer has beyond its request can serve no other. So under a limit there are none, and
+whatever fits the limit as plain buffers fits the pool. Otherwise they stay within a small share of the
+device.
 """
 
 from __future__ import annotations

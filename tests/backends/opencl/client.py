@@ -7,7 +7,16 @@ from pathlib import Path
 import psutil
 import pyopencl as cl
 
-FUNCTIONS = {"make": 2, "keep": 1, "drop": 1, "fill": 5, "first_byte": 2, "churn": 2, "locked": 0, "make_in_a_thread": 1}
+FUNCTIONS = {
+    "make": 2,
+    "keep": 1,
+    "drop": 1,
+    "fill": 5,
+    "first_byte": 2,
+    "churn": 2,
+    "locked": 0,
+    "make_in_a_thread": 1,
+}
 
 
 def pyopencls_loader():

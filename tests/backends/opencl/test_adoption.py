@@ -28,7 +28,7 @@ def two_devices():
 @pytest.mark.parametrize("name", ["", "opencl", "opencl:0"])
 def test_the_only_context_and_its_queue_are_the_default_in_every_thread(name):
     check("""
-        queue = cl.CommandQueue(cl.Context(devices[:1]))
+        queue = cl.CommandQueue(context := cl.Context(devices[:1]))
         theirs, seen = cl.array.zeros(queue, 4, "i4"), []
         thread = threading.Thread(target=lambda: seen.append(devmem.context()))
         thread.start(), thread.join()
@@ -74,10 +74,11 @@ def test_one_of_two_contexts_is_not_guessed_at_and_a_dropped_one_does_not_count(
 
 def test_a_context_that_devmem_made_earlier_is_not_the_programs():
     check("""
-        old = cl.CommandQueue(devmem.context("opencl").handle)
+        old = devmem.context("opencl").handle
+        queue = cl.CommandQueue(old)
         devmem.release_all()
         own = cl.Context(devices[:1])
-        assert devmem.context().handle == own != old.context
+        assert devmem.context().handle == own != old
     """)
 
 

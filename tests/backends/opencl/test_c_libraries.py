@@ -114,6 +114,18 @@ def test_opencls_own_functions_are_seen_through_ctypes(queue):
         loader.clNothing  # noqa: B018
 
 
+def test_used_on_orders_code_that_looks_the_functions_up_by_itself(rig, queue):
+    dlsym = ctypes.CDLL(None).dlsym  # The C library's own, and not the one that ctypes calls.
+    dlsym.argtypes, dlsym.restype = [ctypes.c_void_p, ctypes.c_char_p], ctypes.c_void_p
+    address = dlsym(ctypes.CDLL(str(client.pyopencls_loader()))._handle, b"clEnqueueCopyBuffer")
+    unseen_copy = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_size_t] * 9)(address)
+    with devmem.zeros(KiB, np.uint8) as source, devmem.zeros(KiB, np.uint8) as target:
+        threading.Timer(0.1, rig.write_late(rig.queue(), source.data, 7, KiB)).start()
+        source.used_on(queue), target.used_on(queue)
+        assert unseen_copy(queue.int_ptr, source.data.int_ptr, target.data.int_ptr, 0, 0, KiB, 0, 0, 0) == 0
+        assert (target.get() == 7).all()
+
+
 def test_a_library_that_was_loaded_earlier_and_binds_lazily_is_seen(tmp_path):
     loader = client.pyopencls_loader()
     path = client.build(tmp_path / "lazy.so", "-Wl,-z,lazy", loader, f"-Wl,-rpath,{loader.parent}")
@@ -129,7 +141,10 @@ def test_a_library_that_was_loaded_earlier_and_binds_lazily_is_seen(tmp_path):
 
 
 def test_a_library_with_another_copy_of_the_loader_is_seen(tmp_path):
-    copy, path = shutil.copy(client.pyopencls_loader(), tmp_path / "loader.so"), client.build(tmp_path / "c.so")
+    copy, path = (
+        shutil.copy(client.pyopencls_loader(), tmp_path / "loader.so"),
+        client.build(tmp_path / "c.so"),
+    )
     run(f"""
         import ctypes, numpy as np, devmem
         from tests.backends.opencl import client

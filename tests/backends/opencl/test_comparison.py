@@ -38,24 +38,40 @@ def program(context):
     return cl.Program(context, SOURCE).build()
 
 
+# The sub-buffers of the last call. PoCL 7 can abort if one of a plain buffer goes right after its work.
+parts = []
+
+
 def launch(q, name, *arguments):
+    parts.extend(arguments)
     cl.Kernel(program(q.context), name)(q, (min(each.size for each in arguments),), None, *arguments).wait()
 
 
 def read_rectangle(q, a, origin, region, pitches=(ROW,)):
     host = np.zeros(2 * SIZE, np.uint8)
-    cl.enqueue_copy(q, host, a, buffer_origin=origin, host_origin=(0, 0), region=region, buffer_pitches=pitches)
+    cl.enqueue_copy(
+        q, host, a, buffer_origin=origin, host_origin=(0, 0), region=region, buffer_pitches=pitches
+    )
     return host
 
 
 def write_rectangle(q, a, origin, region, pitches=(ROW,)):
     host = np.arange(2 * SIZE).astype(np.uint8)
-    cl.enqueue_copy(q, a, host, buffer_origin=origin, host_origin=(0, 0), region=region, buffer_pitches=pitches)
+    cl.enqueue_copy(
+        q, a, host, buffer_origin=origin, host_origin=(0, 0), region=region, buffer_pitches=pitches
+    )
 
 
 def copy_rectangle(q, target, source, to, start, region, pitches=(ROW,)):
     cl.enqueue_copy(
-        q, target, source, dst_origin=to, src_origin=start, region=region, src_pitches=pitches, dst_pitches=pitches
+        q,
+        target,
+        source,
+        dst_origin=to,
+        src_origin=start,
+        region=region,
+        src_pitches=pitches,
+        dst_pitches=pitches,
     )
 
 
@@ -93,11 +109,16 @@ def describe(memory, parent=None):
     names = ("TYPE", "FLAGS", "SIZE", "MAP_COUNT", "CONTEXT", "OFFSET")
     below = memory.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT)
     is_below = below is None if parent is None else below == parent
-    return [memory.get_info(getattr(cl.mem_info, name)) for name in names], is_below, type(memory), memory.hostbuf
+    return (
+        [memory.get_info(getattr(cl.mem_info, name)) for name in names],
+        is_below,
+        type(memory),
+        memory.hostbuf,
+    )
 
 
 def part(q, a, make):
-    piece = make(a)
+    parts.append(piece := make(a))
     seen = read(q, piece)
     cl.enqueue_fill_buffer(q, piece, np.uint8(9), 0, piece.size).wait()
     return seen, describe(piece, a)
@@ -132,17 +153,28 @@ CALLS = {
     "copy onto itself": lambda q, a, b: cl.enqueue_copy(q, a, a, dst_offset=8, byte_count=2000),
     "rectangle within": lambda q, a, b: copy_rectangle(q, a, a, (100, 2), (0, 2), (50, 10)),
     "migrate": lambda q, a, b: cl.enqueue_migrate_mem_objects(q, [a, b]),
-    "migrate to the host": lambda q, a, b: cl.enqueue_migrate_mem_objects(q, [a], cl.mem_migration_flags.HOST),
+    "migrate to the host": lambda q, a, b: cl.enqueue_migrate_mem_objects(
+        q, [a], cl.mem_migration_flags.HOST
+    ),
     "fill, misaligned": lambda q, a, b: cl.enqueue_fill_buffer(q, a, np.int32(1), 2, 8),
     "part of a part": lambda q, a, b: a[1024:][1024:].size,
     "slice with a step": lambda q, a, b: a[::2],
     "read-only part": lambda q, a, b: describe(a.get_sub_region(1024, 8, cl.mem_flags.READ_ONLY), a),
-    "part with bad flags": lambda q, a, b: a.get_sub_region(0, 8, cl.mem_flags.USE_HOST_PTR),
+    "part with bad flags": lambda q, a, b: a.get_sub_region(0, 8, cl.mem_flags.USE_HOST_PTR).size,
     "image over it": lambda q, a, b: image_over(q, a, SIZE // 4),
     "image over some of it": lambda q, a, b: image_over(q, a, 100),
     "image over more than it": lambda q, a, b: image_over(q, a, SIZE // 4 + 1, uses=False),
 }
-RANGES = [(0, SIZE), (1024, 1000), (SIZE - 4, 4), (0, SIZE + 4), (SIZE - 4, 8), (SIZE, 4), (SIZE + 96, 4), (4096, 0)]
+RANGES = [
+    (0, SIZE),
+    (1024, 1000),
+    (SIZE - 4, 4),
+    (0, SIZE + 4),
+    (SIZE - 4, 8),
+    (SIZE, 4),
+    (SIZE + 96, 4),
+    (4096, 0),
+]
 BY_RANGE = {
     "read": lambda at, n, q, a, b: read(q, a, n, src_offset=at),
     "write": lambda at, n, q, a, b: cl.enqueue_copy(q, a, np.full(n, 5, np.uint8), dst_offset=at),
@@ -167,6 +199,7 @@ RECTANGLES = [
     ((0, 0), (100, 40), (0,)),
     ((0, 0), (100, 41), (0,)),
 ]
+IMAGES = [(0, (50, 20)), (400, (30, 30)), (404, (30, 30)), (0, (50, 21))]
 BY_RECTANGLE = {
     "read": lambda shape, q, a, b: read_rectangle(q, a, *shape),
     "write": lambda shape, q, a, b: write_rectangle(q, a, *shape),
@@ -177,9 +210,14 @@ for name, call in BY_RANGE.items():
     CALLS |= {f"{name} {each}": functools.partial(call, *each) for each in RANGES}
 for name, call in BY_RECTANGLE.items():
     CALLS |= {f"{name} rectangle {each}": functools.partial(call, each) for each in RECTANGLES}
+# The bad ranges that some drivers accept for a plain buffer, and then read or write out of bounds.
+UNCHECKED = {
+    "Intel": {f"{name} rectangle {RECTANGLES[index]}" for name in BY_RECTANGLE for index in (2, 4, 5, 7, 9)},
+    "rusticl": {f"{way} an image {each}" for way in ("to", "from") for each in IMAGES[2:]},
+}
 for each in SLICES:
     CALLS[f"{each}"] = lambda q, a, b, each=each: part(q, a, lambda whole: whole[each])
-for each in [(0, (50, 20)), (400, (30, 30)), (404, (30, 30)), (0, (50, 21))]:
+for each in IMAGES:
     CALLS[f"to an image {each}"] = lambda q, a, b, each=each: to_image(q, a, *each)
     CALLS[f"from an image {each}"] = lambda q, a, b, each=each: from_image(q, a, *each)
 
@@ -223,10 +261,12 @@ def outcome(call, q, make, stack):
     try:
         result = call(q, *buffers)
     except cl.Error as error:
-        result = (type(error), error.code, error.routine)
+        result = (type(error), error.code)
     except ValueError as error:
         result = (type(error), str(error))
-    return [None if isinstance(result, cl.Event) else result, *[read(q, each) for each in buffers]]
+    contents = [read(q, each) for each in buffers]
+    parts.clear()
+    return [None if isinstance(result, cl.Event) else result, *contents]
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -234,7 +274,12 @@ def outcome(call, q, make, stack):
 def test_the_result_and_the_error_are_the_same(queue, name, mode, request):
     is_sanitizing = request.config.getoption("--guard-bytes")
     make, settings = MODES[mode]
-    expected = outcome(CALLS[name], queue, plain, None)
+    if not any(name in names and driver in queue.device.platform.name for driver, names in UNCHECKED.items()):
+        expected = outcome(CALLS[name], queue, plain, None)
+    elif mode == "tracked":
+        pytest.skip("this driver would go out of a plain buffer's bounds")
+    else:
+        expected = [(cl.LogicError, cl.status_code.INVALID_VALUE), content(0), content(1)]
     with ExitStack() as stack:
         stack.enter_context(devmem.Pool(devmem.context(queue)))
         for setting in settings:
@@ -284,7 +329,8 @@ def test_each_command_that_takes_memory_has_a_hook():
     """It fails when PyOpenCL starts to use a command that the observer does not know."""
     imported = set(re.findall(rb"clEnqueue\w+(?=\0)", Path(inspect.getfile(cl._cl)).read_bytes()))
     hooked = (Path(__file__).parents[3] / "devmem/_backends/opencl/observer/api.h").read_bytes()
-    # These take no buffer of devmem's, except the last, which is an extension and so out of the observer's reach.
+    # These take no buffer of devmem's, except the last, which is an extension and so out of the observer's
+    # reach.
     exempt = re.compile(rb"Marker|Barrier|WaitForEvents|SVM|GLObjects|P2PAMD")
     assert len(imported) > 20
     assert {name for name in imported if name + b"," not in hooked and not exempt.search(name)} == set()

@@ -5,6 +5,7 @@ import pyopencl as cl
 import pyopencl.array as cl_array
 import pyopencl.tools as tools
 import pytest
+from pyopencl.characterize import has_coarse_grain_buffer_svm
 
 import devmem
 from tests.support import here, run
@@ -37,6 +38,8 @@ def external():
 @pytest.mark.parametrize("name", MAKERS)
 def test_memory_is_seen_until_it_is_dropped_or_released(name):
     queue = devmem.context().queue
+    if "svm" in name.lower() and not has_coarse_grain_buffer_svm(queue.device):
+        pytest.skip("this driver has no SVM")
     with devmem.install():
         memory = MAKERS[name](queue)
         now = devmem.snapshot()
@@ -134,6 +137,6 @@ def test_a_pools_later_requests_are_counted_like_its_first(method):
         kept[1].release()
         assert devmem.snapshot().external_bytes == 5000
         with pytest.raises(cl.Error):
-            request(2 * queue.device.global_mem_size)
+            request(1 << 50)
         del kept
         assert devmem.snapshot().external_bytes == 0

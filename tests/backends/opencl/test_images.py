@@ -40,7 +40,9 @@ MAKERS = {
 
 
 @pytest.fixture(params=MAKERS)
-def image_over(request):
+def image_over(request, backend):
+    if devmem.context().queue.device.platform.name == "rusticl":
+        pytest.skip("rusticl 22.3 fills an image over a buffer wrongly, also without devmem")
     return MAKERS[request.param]
 
 

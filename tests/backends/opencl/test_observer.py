@@ -4,6 +4,7 @@ import functools
 import pickle
 import threading
 import time
+from contextlib import contextmanager
 
 import numpy as np
 import pyopencl as cl
@@ -11,7 +12,8 @@ import pyopencl.array as cl_array
 import pytest
 
 import devmem
-from tests.support import KiB, MiB, eventually, held, here, run
+from tests.rigs import flush
+from tests.support import KiB, MiB, held, here, run
 
 pytestmark = [pytest.mark.only("opencl"), pytest.mark.usefixtures("backend")]
 
@@ -30,8 +32,17 @@ def later(release):
     threading.Timer(0.1, release).start()
 
 
-def is_done(event):
-    return event.command_execution_status == cl.command_execution_status.COMPLETE
+@contextmanager
+def without_waiting_for(release):
+    """The block must end while some work is held back. If it hangs, that work is released in the end."""
+    guard = threading.Timer(20, release)
+    guard.start()
+    try:
+        yield
+        assert guard.is_alive()
+    finally:
+        guard.cancel()
+        release()
 
 
 def download(buf):
@@ -52,7 +63,9 @@ def test_a_read_comes_after_a_raw_write_on_any_queue(rig, read, unordered):
         assert (read(buf) == 7).all()
 
 
-@pytest.mark.parametrize("write", [lambda buf: buf.set(ONES), lambda buf: buf.fill(1), lambda buf: buf.set_async(ONES)])
+@pytest.mark.parametrize(
+    "write", [lambda buf: buf.set(ONES), lambda buf: buf.fill(1), lambda buf: buf.set_async(ONES)]
+)
 def test_a_write_comes_after_raw_work_and_before_later_work(rig, write):
     first, second = rig.queue(), rig.queue()
     with devmem.alloc(KiB) as buf:
@@ -76,52 +89,55 @@ def test_a_new_queue_comes_after_the_work_on_the_buffers_own(rig, unordered):
 def test_two_queues_that_read_one_buffer_overlap(rig):
     other, gate = rig.queue(), cl.UserEvent(devmem.context().handle)
     with devmem.to_device(ONES) as buf, devmem.alloc(KiB) as target:
-        held_back = cl.enqueue_copy(buf.queue, target.data, buf.data, wait_for=[gate])
-        try:
-            read = cl.enqueue_copy(other, np.empty(KiB, np.uint8), buf.data, is_blocking=False)
-            other.flush()
-            assert eventually(lambda: is_done(read)) and not is_done(held_back)
-        finally:
-            gate.set_status(0)
+        cl.enqueue_copy(buf.queue, target.data, buf.data, wait_for=[gate])
+        with without_waiting_for(lambda: gate.set_status(0)):
+            assert rig.read(other, buf.data, KiB).all()
 
 
 def test_a_queue_that_has_met_a_buffer_gets_no_more_waits(rig):
     other, sevens = rig.queue(), kernel()
     with devmem.to_device(ONES) as buf:
         sevens(other, (8,), None, buf.data).wait()
-        release = rig.write_late(buf.queue, buf.data, 1, 8)
-        launch = sevens(other, (8,), None, buf.data, global_offset=(512,))
-        other.flush()
-        assert eventually(lambda: is_done(launch))
-        release()
+        with without_waiting_for(rig.write_late(buf.queue, buf.data, 1, 8)):
+            sevens(other, (8,), None, buf.data, global_offset=(512,)).wait()
 
 
-@pytest.mark.parametrize("where", ["default", "other"])
-def test_unrelated_work_behind_a_user_event_holds_up_no_transfer(rig, where):
-    queue = devmem.context().queue if where == "default" else rig.queue()
+def test_later_work_on_a_queue_that_used_a_buffer_holds_up_no_transfer(rig):
+    other = rig.queue()
     with devmem.zeros(KiB, np.uint8) as used, devmem.alloc(KiB) as unrelated:
-        rig.write(queue, used.data, 3, KiB)
-        guard = threading.Timer(20, rig.write_late(queue, unrelated.data, 7, KiB))
-        guard.start()
-        with devmem.zeros(KiB, np.uint8) as new, devmem.to_device(ONES) as ones:
-            assert (used.get() == 3).all() and not new.get().any() and ones.get().all()
-        assert guard.is_alive()
-        guard.cancel()
-        guard.function()
+        rig.write(other, used.data, 3, KiB)
+        with without_waiting_for(rig.write_late(other, unrelated.data, 7, KiB)):
+            assert (used.get() == 3).all()
+
+
+def test_a_new_buffer_gets_its_content_while_the_default_queue_is_held_up(rig):
+    other = rig.queue()
+    with devmem.alloc(KiB) as unrelated, devmem.scope():
+        release = rig.write_late(unrelated.queue, unrelated.data, 7, KiB)
+        with without_waiting_for(release):
+            zeros, ones = devmem.zeros(KiB, np.uint8), devmem.to_device(ONES)
+            assert not rig.read(other, zeros.data, KiB).any() and rig.read(other, ones.data, KiB).all()
+
+
+def test_a_transfer_keeps_its_place_in_the_buffers_own_queue():
+    queue, gate, host = devmem.context().queue, cl.UserEvent(devmem.context().handle), np.zeros(KiB, np.uint8)
+    with devmem.to_device(ONES) as source, devmem.zeros(KiB, np.uint8) as unrelated:
+        copy = cl.enqueue_copy(queue, host, source.data, is_blocking=False, wait_for=[gate])
+        later(lambda: gate.set_status(0))
+        unrelated.get()
+        assert host.all() and copy.command_execution_status == cl.command_execution_status.COMPLETE
 
 
 @pytest.mark.exact_figures
 def test_a_new_owner_on_another_queue_never_waits_for_a_user_event(rig):
     other = rig.queue()
     with devmem.alloc(40 * MiB) as old:
-        guard = threading.Timer(20, rig.write_late(old.queue, old.data, 7, KiB))
-    guard.start()
-    for _ in range(2):
-        with devmem.alloc(40 * MiB) as new:
-            rig.write(other, new.data, 1, KiB)
-            assert (rig.read(other, new.data, KiB) == 1).all()
-    assert guard.is_alive()
-    guard.cancel()
+        release = rig.write_late(old.queue, old.data, 7, KiB)
+    with without_waiting_for(release):
+        for _ in range(2):
+            with devmem.alloc(40 * MiB) as new:
+                rig.write(other, new.data, 1, KiB)
+                assert (rig.read(other, new.data, KiB) == 1).all()
 
 
 @pytest.mark.exact_figures
@@ -132,7 +148,7 @@ def test_a_buffer_that_is_reused_at_once_is_still_ordered_on_another_queue(rig):
     devmem.alloc(KiB, queue=own).close()  # An owner in between, which does nothing.
     with devmem.alloc(KiB, queue=own) as new:
         rig.write(other, new.data, 1, KiB)
-        other.flush()
+        flush(other)
         time.sleep(0.05)
         release()
         assert new.data.int_ptr == address and (new.get() == 1).all()
@@ -176,6 +192,16 @@ def test_a_buffer_can_be_used_while_a_closed_view_of_the_last_owner_has_work(rig
         assert not new.get().any()
 
 
+def test_a_loop_that_launches_on_views_and_closes_at_once_runs_to_its_end():
+    """It made PoCL 7 abort, when that driver's own thread dropped the last reference to a sub-buffer."""
+    sevens, queue = kernel(), devmem.context().queue
+    for _ in range(500):
+        with devmem.zeros((2, KiB), np.uint8) as buf:
+            sevens(queue, (8,), None, buf[1].data)
+            sevens(queue, (8,), None, buf.data[:KiB]).wait()
+            assert buf.get()[:, 7:9].tolist() == [[7, 0], [7, 0]]
+
+
 def test_releasing_a_handle_lets_the_memory_go_and_leaves_an_open_buffer_alone():
     with devmem.to_device(ONES) as buf:
         buf.data.release()
@@ -201,10 +227,15 @@ def test_a_launch_on_a_closed_buffer_is_refused(ending, clones):
     with devmem.scope():
         new = ENDINGS[ending]()
         for _ in range(2):
-            with pytest.raises(cl.LogicError, match=f"{made} .* closed at .*{closed}.* set the arguments") as caught:
+            with pytest.raises(
+                cl.LogicError, match=f"{made} .* closed at .*{closed}.* set the arguments"
+            ) as caught:
                 cl.enqueue_nd_range_kernel(queue, sevens, (KiB,), None)
         assert new is None or (new.get() == 1).all()
-    assert isinstance(caught.value, devmem.ReleasedError) and caught.value.code == cl.status_code.INVALID_MEM_OBJECT
+    assert (
+        isinstance(caught.value, devmem.ReleasedError)
+        and caught.value.code == cl.status_code.INVALID_MEM_OBJECT
+    )
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
     with devmem.alloc(KiB) as fresh:
         sevens(queue, (KiB,), None, fresh.data)
@@ -240,6 +271,9 @@ def test_a_launch_on_a_buffer_of_another_context_is_refused(rig):
 
 
 def test_threads_that_launch_on_their_own_queues_keep_their_results(rig):
+    if devmem.context().queue.device.platform.name == "Oclgrind":
+        pytest.skip("Oclgrind cannot run work from several threads")
+
     def work(queue, sevens):
         for step in range(150):
             with devmem.to_device(np.full(KiB - step, step, np.uint8)) as buf:

@@ -8,6 +8,7 @@ import pyopencl.array as cl_array
 import pytest
 
 import devmem
+from tests.rigs import flush
 from tests.support import KiB, MiB, run
 
 pytestmark = [pytest.mark.only("opencl"), pytest.mark.usefixtures("backend")]
@@ -58,7 +59,7 @@ def test_another_queue_does_not_overtake_a_blocks_previous_owner(rig, queue, is_
         for each in (other or cl.CommandQueue(queue.context), cl.CommandQueue(queue.context)):
             rig.write(each, new.data, 1, KiB)
             written = cl.enqueue_marker(each)
-            each.flush()
+            flush(each)
         release()
         written.wait()
         queue.finish()

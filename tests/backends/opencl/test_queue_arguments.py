@@ -183,6 +183,10 @@ def test_the_call_waits_for_the_buffers_own_queue(queues, name):
     own, other = queues
     values = VALUES.astype(np.int32) if name in ON_INTEGERS else (VALUES + 1) / 300
     values = values.astype(OTHER_DTYPES.get(name, values.dtype))
+    if name in ON_FLOATS and "cl_khr_fp64" not in own.device.extensions:
+        pytest.skip("this driver has no doubles")
+    if name == "ListOfListsBuilder.__call__" and own.device.platform.name == "rusticl":
+        pytest.skip("rusticl 22.3 gives zeros here for plain arrays")
 
     def outcome(array):
         result = CALLS[name](array, other)

@@ -1,4 +1,4 @@
-"""Random programs on several queues, which order their own work by events and so are right with plain buffers.
+"""Random programs on several queues, which order their work by events and so are right with plain buffers.
 
 User events hold work back for as long as the program can go on without it. So a wait that devmem adds wrongly
 shows as a hang, and one that it leaves out as wrong bytes.
@@ -15,10 +15,13 @@ import pyopencl.array as cl_array
 import pytest
 
 import devmem
+from tests.rigs import flush
 
 pytestmark = pytest.mark.only("opencl")
 
-SOURCE = "kernel void blend(global uint *x, global uint *y) { int i = get_global_id(0); x[i] = 31 * x[i] + y[i]; }"
+SOURCE = (
+    "kernel void blend(global uint *x, global uint *y) { int i = get_global_id(0); x[i] = 31 * x[i] + y[i]; }"
+)
 COUNTS = (256, 300, 384, 512, 1000)  # Close enough for one cached buffer to serve several.
 
 
@@ -77,7 +80,9 @@ class Program:
         self.gates_on = [set() for _ in queues]  # Those that later work on each queue would be behind.
 
     def make(self):
-        host = np.random.default_rng(self.rng.getrandbits(32)).integers(0, 99, self.rng.choice(COUNTS), np.uint32)
+        host = np.random.default_rng(self.rng.getrandbits(32)).integers(
+            0, 99, self.rng.choice(COUNTS), np.uint32
+        )
         self.values.append(Value(self.kind(self.rng.choice(self.queues), host), host))
 
     def close(self):
@@ -92,7 +97,7 @@ class Program:
             wait_for.append(self.open_gates[-1])
             gates.add(self.open_gates[-1])
         event = command(self.queues[number], wait_for)
-        self.queues[number].flush()
+        flush(self.queues[number])
         # A driver may run an out-of-order queue in order.
         if not (is_unordered(self.queues[number]) and "Portable" in self.context.devices[0].platform.name):
             self.gates_on[number] = gates
@@ -103,7 +108,9 @@ class Program:
         x, y = self.rng.sample(self.values, 2)
         count = min(x.expected.size, y.expected.size)
         x.expected[:count] = 31 * x.expected[:count] + y.expected[:count]
-        self.enqueue(lambda q, w: self.kernel(q, (count,), None, x.memory.data, y.memory.data, wait_for=w), x, y)
+        self.enqueue(
+            lambda q, w: self.kernel(q, (count,), None, x.memory.data, y.memory.data, wait_for=w), x, y
+        )
 
     def copy(self):
         x, y = self.rng.sample(self.values, 2)
@@ -125,13 +132,22 @@ class Program:
 
     def check(self, value=None):
         value = value or self.rng.choice(self.values)
-        self.open(value.gates)
+        self.open(value.gates | self.gates_on[0])  # `get()` runs on the first queue.
         seen = value.memory.get(cl.CommandQueue(self.context), value.expected.size, value.events)
         assert (seen == value.expected).all()
         self.results.append(seen.tobytes())
 
     def run(self, steps):
-        actions = [self.make, self.close, self.launch, self.launch, self.copy, self.fill, self.open_one, self.check]
+        actions = [
+            self.make,
+            self.close,
+            self.launch,
+            self.launch,
+            self.copy,
+            self.fill,
+            self.open_one,
+            self.check,
+        ]
         try:
             for _ in range(steps):
                 self.make() if len(self.values) < 3 else self.rng.choice(actions)()
@@ -173,7 +189,9 @@ MODES = {
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("orders", ["i", "iii", "o", "oio"], ids="{} (in or out of order)".format)
 def test_a_right_program_gives_the_same_bytes_and_does_not_hang(context, orders, mode, soak):
-    unordered = context.devices[0].queue_properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
+    unordered = (
+        context.devices[0].queue_properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
+    )
     if "o" in orders and not unordered:
         pytest.skip("this driver has no out-of-order queues")
     kind, settings = MODES[mode]

@@ -15,7 +15,12 @@ def fetches(nbytes):
 
 
 def test_a_cached_buffer_serves_a_request_of_down_to_half_its_size():
-    assert [fetches(each) for each in (4 * MiB, 4 * MiB, 2 * MiB, 2 * MiB - 1024)] == [True, False, False, True]
+    assert [fetches(each) for each in (4 * MiB, 4 * MiB, 2 * MiB, 2 * MiB - 1024)] == [
+        True,
+        False,
+        False,
+        True,
+    ]
 
 
 def test_the_buffer_that_has_been_idle_longest_goes_back_first():

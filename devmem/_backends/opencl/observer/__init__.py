@@ -1,7 +1,8 @@
 """Watches the process's calls of the OpenCL C API, from PyOpenCL and from any other library.
 
-It knows who holds each of devmem's buffers, which kernels have it as an argument, and which commands may still
-use it. `docs/architecture.md` has its rules. The C++ is in headers, in the order in which they build on each other:
+It knows who holds each of devmem's buffers, which kernels have it as an argument, and which commands may
+still use it. `docs/architecture.md` has its rules. The C++ is in headers, in the order in which they build on
+each other:
 
 - `api.h`, `lock.h`, `work.h`, `records.h`: what it knows.
 - `notices.h`: how Python hears of it.

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string>
 #include <vector>
 
 namespace observer {
@@ -62,6 +63,8 @@ enum : cl_uint {
     CL_IMAGE_ELEMENT_SIZE = 0x1111,
     CL_IMAGE_BUFFER = 0x1118,
     CL_KERNEL_REFERENCE_COUNT = 0x1192,
+    CL_KERNEL_ARG_ADDRESS_QUALIFIER = 0x1196,
+    CL_KERNEL_ARG_ADDRESS_PRIVATE = 0x119E,
     CL_EVENT_COMMAND_EXECUTION_STATUS = 0x11D3,
     CL_BUFFER_CREATE_TYPE_REGION = 0x1220,
 };
@@ -88,81 +91,83 @@ using SVMFreeCallback = void (*)(cl_queue, cl_uint, void **, void *);
 #define ANSWER size_t room, void *value, size_t *needed
 
 // The functions that get a hook, each with its result and its parameters.
-#define HOOKED_FUNCTIONS(X)                                                                                   \
-    X(cl_context, clCreateContext, const intptr_t *, cl_uint, const cl_device *, ContextCallback, void *,     \
-      cl_int *)                                                                                               \
-    X(cl_context, clCreateContextFromType, const intptr_t *, cl_flags, ContextCallback, void *, cl_int *)     \
-    X(cl_int, clRetainContext, cl_context)                                                                    \
-    X(cl_int, clReleaseContext, cl_context)                                                                   \
-    X(cl_queue, clCreateCommandQueue, cl_context, cl_device, cl_flags, cl_int *)                              \
-    X(cl_queue, clCreateCommandQueueWithProperties, cl_context, cl_device, const cl_flags *, cl_int *)        \
-    X(cl_int, clRetainCommandQueue, cl_queue)                                                                 \
-    X(cl_int, clReleaseCommandQueue, cl_queue)                                                                \
-    X(cl_event, clCreateUserEvent, cl_context, cl_int *)                                                      \
-    X(cl_int, clSetUserEventStatus, cl_event, cl_int)                                                         \
-    X(cl_int, clRetainEvent, cl_event)                                                                        \
-    X(cl_int, clReleaseEvent, cl_event)                                                                       \
-    X(cl_mem, clCreateBuffer, cl_context, cl_flags, size_t, void *, cl_int *)                                 \
-    X(cl_mem, clCreateBufferWithProperties, cl_context, const cl_flags *, cl_flags, size_t, void *, cl_int *) \
-    X(cl_mem, clCreateSubBuffer, cl_mem, cl_flags, cl_uint, const cl_buffer_region *, cl_int *)               \
-    X(cl_mem, clCreateImage, cl_context, cl_flags, const void *, const cl_image_desc *, void *, cl_int *)     \
-    X(cl_mem, clCreateImageWithProperties, cl_context, const cl_flags *, cl_flags, const void *,              \
-      const cl_image_desc *, void *, cl_int *)                                                                \
-    X(cl_mem, clCreateImage2D, cl_context, cl_flags, const void *, size_t, size_t, size_t, void *, cl_int *)  \
-    X(cl_mem, clCreateImage3D, cl_context, cl_flags, const void *, size_t, size_t, size_t, size_t, size_t,    \
-      void *, cl_int *)                                                                                       \
-    X(cl_int, clRetainMemObject, cl_mem)                                                                      \
-    X(cl_int, clReleaseMemObject, cl_mem)                                                                     \
-    X(cl_int, clGetMemObjectInfo, cl_mem, cl_uint, ANSWER)                                                    \
-    X(cl_int, clGetImageInfo, cl_mem, cl_uint, ANSWER)                                                        \
-    X(void *, clSVMAlloc, cl_context, cl_flags, size_t, cl_uint)                                              \
-    X(void, clSVMFree, cl_context, void *)                                                                    \
-    X(cl_int, clEnqueueSVMFree, cl_queue, cl_uint, void **, SVMFreeCallback, void *, EVENTS)                  \
-    X(cl_kernel, clCreateKernel, cl_program, const char *, cl_int *)                                          \
-    X(cl_int, clCreateKernelsInProgram, cl_program, cl_uint, cl_kernel *, cl_uint *)                          \
-    X(cl_kernel, clCloneKernel, cl_kernel, cl_int *)                                                          \
-    X(cl_int, clRetainKernel, cl_kernel)                                                                      \
-    X(cl_int, clReleaseKernel, cl_kernel)                                                                     \
-    X(cl_int, clSetKernelArg, cl_kernel, cl_uint, size_t, const void *)                                       \
-    X(cl_int, clSetKernelArgSVMPointer, cl_kernel, cl_uint, const void *)                                     \
-    X(cl_int, clEnqueueNDRangeKernel, cl_queue, cl_kernel, cl_uint, Sizes, Sizes, Sizes, EVENTS)              \
-    X(cl_int, clEnqueueTask, cl_queue, cl_kernel, EVENTS)                                                     \
-    X(cl_int, clEnqueueNativeKernel, cl_queue, void (*)(void *), void *, size_t, cl_uint, const cl_mem *,     \
-      const void **, EVENTS)                                                                                  \
-    X(cl_int, clEnqueueReadBuffer, cl_queue, cl_mem, cl_bool, size_t, size_t, void *, EVENTS)                 \
-    X(cl_int, clEnqueueWriteBuffer, cl_queue, cl_mem, cl_bool, size_t, size_t, const void *, EVENTS)          \
-    X(cl_int, clEnqueueCopyBuffer, cl_queue, cl_mem, cl_mem, size_t, size_t, size_t, EVENTS)                  \
-    X(cl_int, clEnqueueFillBuffer, cl_queue, cl_mem, const void *, size_t, size_t, size_t, EVENTS)            \
-    X(cl_int, clEnqueueReadBufferRect, cl_queue, cl_mem, cl_bool, Sizes, Sizes, Sizes, size_t, size_t,        \
-      size_t, size_t, void *, EVENTS)                                                                         \
-    X(cl_int, clEnqueueWriteBufferRect, cl_queue, cl_mem, cl_bool, Sizes, Sizes, Sizes, size_t, size_t,       \
-      size_t, size_t, const void *, EVENTS)                                                                   \
-    X(cl_int, clEnqueueCopyBufferRect, cl_queue, cl_mem, cl_mem, Sizes, Sizes, Sizes, size_t, size_t, size_t, \
-      size_t, EVENTS)                                                                                         \
-    X(cl_int, clEnqueueCopyBufferToImage, cl_queue, cl_mem, cl_mem, size_t, Sizes, Sizes, EVENTS)             \
-    X(cl_int, clEnqueueCopyImageToBuffer, cl_queue, cl_mem, cl_mem, Sizes, Sizes, size_t, EVENTS)             \
-    X(cl_int, clEnqueueReadImage, cl_queue, cl_mem, cl_bool, Sizes, Sizes, size_t, size_t, void *, EVENTS)    \
-    X(cl_int, clEnqueueWriteImage, cl_queue, cl_mem, cl_bool, Sizes, Sizes, size_t, size_t, const void *,     \
-      EVENTS)                                                                                                 \
-    X(cl_int, clEnqueueCopyImage, cl_queue, cl_mem, cl_mem, Sizes, Sizes, Sizes, EVENTS)                      \
-    X(cl_int, clEnqueueFillImage, cl_queue, cl_mem, const void *, Sizes, Sizes, EVENTS)                       \
-    X(void *, clEnqueueMapBuffer, cl_queue, cl_mem, cl_bool, cl_flags, size_t, size_t, EVENTS, cl_int *)      \
-    X(void *, clEnqueueMapImage, cl_queue, cl_mem, cl_bool, cl_flags, Sizes, Sizes, size_t *, size_t *,       \
-      EVENTS, cl_int *)                                                                                       \
-    X(cl_int, clEnqueueUnmapMemObject, cl_queue, cl_mem, void *, EVENTS)                                      \
+#define HOOKED_FUNCTIONS(X)                                                                                  \
+    X(cl_context, clCreateContext, const intptr_t *, cl_uint, const cl_device *, ContextCallback, void *,    \
+      cl_int *)                                                                                              \
+    X(cl_context, clCreateContextFromType, const intptr_t *, cl_flags, ContextCallback, void *, cl_int *)    \
+    X(cl_int, clRetainContext, cl_context)                                                                   \
+    X(cl_int, clReleaseContext, cl_context)                                                                  \
+    X(cl_queue, clCreateCommandQueue, cl_context, cl_device, cl_flags, cl_int *)                             \
+    X(cl_queue, clCreateCommandQueueWithProperties, cl_context, cl_device, const cl_flags *, cl_int *)       \
+    X(cl_int, clRetainCommandQueue, cl_queue)                                                                \
+    X(cl_int, clReleaseCommandQueue, cl_queue)                                                               \
+    X(cl_event, clCreateUserEvent, cl_context, cl_int *)                                                     \
+    X(cl_int, clSetUserEventStatus, cl_event, cl_int)                                                        \
+    X(cl_int, clRetainEvent, cl_event)                                                                       \
+    X(cl_int, clReleaseEvent, cl_event)                                                                      \
+    X(cl_mem, clCreateBuffer, cl_context, cl_flags, size_t, void *, cl_int *)                                \
+    X(cl_mem, clCreateBufferWithProperties, cl_context, const cl_flags *, cl_flags, size_t, void *,          \
+      cl_int *)                                                                                              \
+    X(cl_mem, clCreateSubBuffer, cl_mem, cl_flags, cl_uint, const cl_buffer_region *, cl_int *)              \
+    X(cl_mem, clCreateImage, cl_context, cl_flags, const void *, const cl_image_desc *, void *, cl_int *)    \
+    X(cl_mem, clCreateImageWithProperties, cl_context, const cl_flags *, cl_flags, const void *,             \
+      const cl_image_desc *, void *, cl_int *)                                                               \
+    X(cl_mem, clCreateImage2D, cl_context, cl_flags, const void *, size_t, size_t, size_t, void *, cl_int *) \
+    X(cl_mem, clCreateImage3D, cl_context, cl_flags, const void *, size_t, size_t, size_t, size_t, size_t,   \
+      void *, cl_int *)                                                                                      \
+    X(cl_int, clRetainMemObject, cl_mem)                                                                     \
+    X(cl_int, clReleaseMemObject, cl_mem)                                                                    \
+    X(cl_int, clGetMemObjectInfo, cl_mem, cl_uint, ANSWER)                                                   \
+    X(cl_int, clGetImageInfo, cl_mem, cl_uint, ANSWER)                                                       \
+    X(void *, clSVMAlloc, cl_context, cl_flags, size_t, cl_uint)                                             \
+    X(void, clSVMFree, cl_context, void *)                                                                   \
+    X(cl_int, clEnqueueSVMFree, cl_queue, cl_uint, void **, SVMFreeCallback, void *, EVENTS)                 \
+    X(cl_kernel, clCreateKernel, cl_program, const char *, cl_int *)                                         \
+    X(cl_int, clCreateKernelsInProgram, cl_program, cl_uint, cl_kernel *, cl_uint *)                         \
+    X(cl_kernel, clCloneKernel, cl_kernel, cl_int *)                                                         \
+    X(cl_int, clRetainKernel, cl_kernel)                                                                     \
+    X(cl_int, clReleaseKernel, cl_kernel)                                                                    \
+    X(cl_int, clSetKernelArg, cl_kernel, cl_uint, size_t, const void *)                                      \
+    X(cl_int, clSetKernelArgSVMPointer, cl_kernel, cl_uint, const void *)                                    \
+    X(cl_int, clEnqueueNDRangeKernel, cl_queue, cl_kernel, cl_uint, Sizes, Sizes, Sizes, EVENTS)             \
+    X(cl_int, clEnqueueTask, cl_queue, cl_kernel, EVENTS)                                                    \
+    X(cl_int, clEnqueueNativeKernel, cl_queue, void (*)(void *), void *, size_t, cl_uint, const cl_mem *,    \
+      const void **, EVENTS)                                                                                 \
+    X(cl_int, clEnqueueReadBuffer, cl_queue, cl_mem, cl_bool, size_t, size_t, void *, EVENTS)                \
+    X(cl_int, clEnqueueWriteBuffer, cl_queue, cl_mem, cl_bool, size_t, size_t, const void *, EVENTS)         \
+    X(cl_int, clEnqueueCopyBuffer, cl_queue, cl_mem, cl_mem, size_t, size_t, size_t, EVENTS)                 \
+    X(cl_int, clEnqueueFillBuffer, cl_queue, cl_mem, const void *, size_t, size_t, size_t, EVENTS)           \
+    X(cl_int, clEnqueueReadBufferRect, cl_queue, cl_mem, cl_bool, Sizes, Sizes, Sizes, size_t, size_t,       \
+      size_t, size_t, void *, EVENTS)                                                                        \
+    X(cl_int, clEnqueueWriteBufferRect, cl_queue, cl_mem, cl_bool, Sizes, Sizes, Sizes, size_t, size_t,      \
+      size_t, size_t, const void *, EVENTS)                                                                  \
+    X(cl_int, clEnqueueCopyBufferRect, cl_queue, cl_mem, cl_mem, Sizes, Sizes, Sizes, size_t, size_t,        \
+      size_t, size_t, EVENTS)                                                                                \
+    X(cl_int, clEnqueueCopyBufferToImage, cl_queue, cl_mem, cl_mem, size_t, Sizes, Sizes, EVENTS)            \
+    X(cl_int, clEnqueueCopyImageToBuffer, cl_queue, cl_mem, cl_mem, Sizes, Sizes, size_t, EVENTS)            \
+    X(cl_int, clEnqueueReadImage, cl_queue, cl_mem, cl_bool, Sizes, Sizes, size_t, size_t, void *, EVENTS)   \
+    X(cl_int, clEnqueueWriteImage, cl_queue, cl_mem, cl_bool, Sizes, Sizes, size_t, size_t, const void *,    \
+      EVENTS)                                                                                                \
+    X(cl_int, clEnqueueCopyImage, cl_queue, cl_mem, cl_mem, Sizes, Sizes, Sizes, EVENTS)                     \
+    X(cl_int, clEnqueueFillImage, cl_queue, cl_mem, const void *, Sizes, Sizes, EVENTS)                      \
+    X(void *, clEnqueueMapBuffer, cl_queue, cl_mem, cl_bool, cl_flags, size_t, size_t, EVENTS, cl_int *)     \
+    X(void *, clEnqueueMapImage, cl_queue, cl_mem, cl_bool, cl_flags, Sizes, Sizes, size_t *, size_t *,      \
+      EVENTS, cl_int *)                                                                                      \
+    X(cl_int, clEnqueueUnmapMemObject, cl_queue, cl_mem, void *, EVENTS)                                     \
     X(cl_int, clEnqueueMigrateMemObjects, cl_queue, cl_uint, const cl_mem *, cl_flags, EVENTS)
 
-// The functions that the hooks only call. OpenCL 1.1 has them all.
-#define HELPER_FUNCTIONS(X)                                                                \
-    X(cl_int, clGetPlatformIDs, cl_uint, cl_platform *, cl_uint *)                         \
-    X(cl_int, clGetPlatformInfo, cl_platform, cl_uint, ANSWER)                             \
-    X(cl_int, clGetDeviceIDs, cl_platform, cl_flags, cl_uint, cl_device *, cl_uint *)      \
-    X(cl_int, clGetDeviceInfo, cl_device, cl_uint, ANSWER)                                 \
-    X(cl_int, clGetContextInfo, cl_context, cl_uint, ANSWER)                               \
-    X(cl_int, clGetCommandQueueInfo, cl_queue, cl_uint, ANSWER)                            \
-    X(cl_int, clGetKernelInfo, cl_kernel, cl_uint, ANSWER)                                 \
-    X(cl_int, clGetEventInfo, cl_event, cl_uint, ANSWER)                                   \
-    X(cl_int, clSetMemObjectDestructorCallback, cl_mem, void (*)(cl_mem, void *), void *)  \
+// The functions that the hooks only call. OpenCL 1.2 has them all.
+#define HELPER_FUNCTIONS(X)                                                               \
+    X(cl_int, clGetPlatformIDs, cl_uint, cl_platform *, cl_uint *)                        \
+    X(cl_int, clGetPlatformInfo, cl_platform, cl_uint, ANSWER)                            \
+    X(cl_int, clGetDeviceIDs, cl_platform, cl_flags, cl_uint, cl_device *, cl_uint *)     \
+    X(cl_int, clGetDeviceInfo, cl_device, cl_uint, ANSWER)                                \
+    X(cl_int, clGetContextInfo, cl_context, cl_uint, ANSWER)                              \
+    X(cl_int, clGetCommandQueueInfo, cl_queue, cl_uint, ANSWER)                           \
+    X(cl_int, clGetKernelInfo, cl_kernel, cl_uint, ANSWER)                                \
+    X(cl_int, clGetKernelArgInfo, cl_kernel, cl_uint, cl_uint, ANSWER)                    \
+    X(cl_int, clGetEventInfo, cl_event, cl_uint, ANSWER)                                  \
+    X(cl_int, clSetMemObjectDestructorCallback, cl_mem, void (*)(cl_mem, void *), void *) \
     X(cl_int, clFlush, cl_queue)
 
 // The real functions behind a library's calls. Each wheel brings its own copy of the OpenCL loader, so they
@@ -172,8 +177,8 @@ struct Api {
     HOOKED_FUNCTIONS(MEMBER)
     HELPER_FUNCTIONS(MEMBER)
 #undef MEMBER
-    // PyOpenCL creates and releases objects with the GIL held, at points where Python code may run. That is not
-    // known of any other library.
+    // PyOpenCL creates and releases objects with the GIL held, at points where Python code may run. That is
+    // not known of any other library.
     bool is_pyopencl = false;
 };
 
@@ -195,6 +200,12 @@ std::vector<T> ask_list(Query query, Object object, cl_uint name) {
 
 inline std::vector<char> device_info(const Api &api, cl_device device, cl_uint name) {
     return ask_list<char>(api.clGetDeviceInfo, device, name);
+}
+
+inline std::string platform_name(const Api &api, cl_device device) {
+    auto platform = ask<cl_platform>(api.clGetDeviceInfo, device, CL_DEVICE_PLATFORM);
+    auto name = ask_list<char>(api.clGetPlatformInfo, platform, CL_PLATFORM_NAME);
+    return name.empty() ? "" : name.data();
 }
 
 inline std::vector<cl_device> all_devices(const Api &api) {

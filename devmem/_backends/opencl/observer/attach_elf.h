@@ -1,12 +1,12 @@
 // Attaches the hooks on Linux. This is the only file that depends on the system's binary format.
 //
 // A library calls an imported function through a pointer in its global offset table, which the dynamic linker
-// fills in. Attaching replaces those pointers. The two other routes fail: a driver's dispatch table is not used by
-// every loader, and an OpenCL layer must be named before the loader starts.
+// fills in. Attaching replaces those pointers. The two other routes fail: a driver's dispatch table is not
+// used by every loader, and an OpenCL layer must be named before the loader starts.
 //
-// Python calls `dlsym` right after it loads an extension, and ctypes and cffi call it before a library's first
-// use. So a hook on their `dlsym` attaches to each new library before it runs. It also gives them our entry points
-// when they look up OpenCL's own functions.
+// Python calls `dlsym` right after it loads an extension, and ctypes and cffi call it before a library's
+// first use. So a hook on their `dlsym` attaches to each new library before it runs. It also gives them our
+// entry points when they look up OpenCL's own functions.
 #pragma once
 
 #include <dlfcn.h>
@@ -55,9 +55,10 @@ inline void find_imports(Library &library, uintptr_t base, const ElfW(Dyn) * dyn
     }
     // glibc makes these addresses absolute as it loads a library, and musl leaves them relative.
     auto address = [&](int tag) { return tags[tag] < base ? tags[tag] + base : tags[tag]; };
-    // The meaning of `dlsym` can depend on its caller, so it is hooked only where that is known not to matter.
-    bool loads_libraries =
-        library.extent.has((void *)PyImport_ImportModule) || library.is_named("_ctypes.") || library.is_named("_cffi_");
+    // The meaning of `dlsym` can depend on its caller, so it is hooked only where that is known not to
+    // matter.
+    bool loads_libraries = library.extent.has((void *)PyImport_ImportModule) ||
+                           library.is_named("_ctypes.") || library.is_named("_cffi_");
     for (auto [table, size] : {std::pair(DT_JMPREL, DT_PLTRELSZ), std::pair(DT_RELA, DT_RELASZ)}) {
         auto *relocations = (const ElfW(Rela) *)address(table);
         for (size_t index = 0; index < tags[size] / sizeof *relocations; index++) {
@@ -125,8 +126,8 @@ inline void *on_dlsym(void *handle, const char *name);
 inline bool sees_new_libraries = false;
 
 inline void attach_to(const Library &library) {
-    // Another thread may still be loading it, and opening it waits for that. It stays open, so that the functions
-    // that we have found in it stay valid.
+    // Another thread may still be loading it, and opening it waits for that. It stays open, so that the
+    // functions that we have found in it stay valid.
     void *handle = dlopen(library.path.empty() ? nullptr : library.path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
     if (!handle) return;
     bool is_pyopencl = library.is_named("_cl.") && library.path.find("pyopencl") != std::string::npos;

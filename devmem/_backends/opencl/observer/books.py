@@ -31,7 +31,7 @@ def start() -> bool:
     holds.collectors.append(_collect)
     atexit.register(native.stop_reading_frames)
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=_after_fork)
+        os.register_at_fork(after_in_child=lambda: native.after_fork(ledger.forked))
     return native.start()
 
 
@@ -43,11 +43,6 @@ def _collect() -> None:
             "devmem's, call used_on() with its queue.",
             os.fsdecode(path),
         )
-
-
-def _after_fork() -> None:
-    if ledger.forked:
-        native.become_passive()
 
 
 def track(undo: ExitStack) -> None:

@@ -26,20 +26,22 @@ inline cl_context note_new_context(const Api &api, cl_context context) {
 }
 
 inline cl_context on_clCreateContext(
-    const Api &api, const intptr_t *properties, cl_uint count, const cl_device *devices, ContextCallback callback,
-    void *data, cl_int *status) {
+    const Api &api, const intptr_t *properties, cl_uint count, const cl_device *devices,
+    ContextCallback callback, void *data, cl_int *status) {
     return note_new_context(api, api.clCreateContext(properties, count, devices, callback, data, status));
 }
 
 inline cl_context on_clCreateContextFromType(
-    const Api &api, const intptr_t *properties, cl_flags kind, ContextCallback callback, void *data, cl_int *status) {
+    const Api &api, const intptr_t *properties, cl_flags kind, ContextCallback callback, void *data,
+    cl_int *status) {
     return note_new_context(api, api.clCreateContextFromType(properties, kind, callback, data, status));
 }
 
 inline cl_int on_clRetainContext(const Api &api, cl_context context) {
     cl_int status = api.clRetainContext(context);
     Locked locked;
-    if (auto *lease = status == CL_SUCCESS ? find(records.tracked_contexts, context) : nullptr) (*lease)->holders++;
+    if (auto *lease = status == CL_SUCCESS ? find(records.tracked_contexts, context) : nullptr)
+        (*lease)->holders++;
     return status;
 }
 
@@ -80,23 +82,23 @@ inline cl_int on_clRetainCommandQueue(const Api &api, cl_queue queue) {
 }
 
 inline cl_int on_clReleaseCommandQueue(const Api &api, cl_queue queue) {
-    bool may_be_last = false;
+    std::shared_ptr<Queue> held;
     {
         Locked locked;
         if (KnownQueue *known = find(records.queues, queue)) {
-            may_be_last = known->holders <= 1 && !known->held.expired();
+            if (known->holders <= 1) held = known->held.lock();
             if (known->holders != UNCOUNTED && !--known->holders) records.queues.erase(queue);
         }
     }
     // The last release starts a queue's work. While the observer holds the queue, this one is not the last.
-    if (may_be_last) api.clFlush(queue);
+    if (held) held->flush();
     return api.clReleaseCommandQueue(queue);
 }
 
 inline void note_open_user_event(cl_event event, cl_context context) {
     Locked locked;
     records.open_user_events.try_emplace(event, UserEvent{context, 0}).first->second.holders++;
-    records.has_open_user_events = true;
+    any_user_event_is_open = true;
 }
 
 inline cl_event on_clCreateUserEvent(const Api &api, cl_context context, cl_int *status) {
@@ -107,15 +109,16 @@ inline cl_event on_clCreateUserEvent(const Api &api, cl_context context, cl_int 
 
 // A user event counts as open until it is set, or until nobody is left who could set it.
 inline void change_user_event(cl_event event, int holders, bool is_set) {
-    if (!records.has_open_user_events) return;
+    if (!any_user_event_is_open) return;
     Locked locked;
     UserEvent *open = find(records.open_user_events, event);
     if (open && (is_set || !(open->holders += holders))) records.open_user_events.erase(event);
-    records.has_open_user_events = !records.open_user_events.empty();
+    any_user_event_is_open = !records.open_user_events.empty();
 }
 
 inline cl_int on_clSetUserEventStatus(const Api &api, cl_event event, cl_int value) {
-    // First, as the work that this starts may end, and the event's address be reused, before the call returns.
+    // First, as the work that this starts may end, and the event's address be reused, before the call
+    // returns.
     change_user_event(event, 0, value <= CL_COMPLETE);
     return api.clSetUserEventStatus(event, value);
 }

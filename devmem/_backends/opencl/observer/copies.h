@@ -1,5 +1,5 @@
-// The hooks for commands other than kernels. Each checks its range against the size that the program knows, as
-// the driver would check it against the real one, and then lets `Call` order it.
+// The hooks for commands other than kernels. Each checks its range against the size that the program knows,
+// as the driver would check it against the real one, and then lets `Call` order it.
 #pragma once
 
 #include <array>
@@ -36,7 +36,8 @@ class Operand {
     bool fits_pixels(const Api &api, size_t start, cl_mem image, Sizes region) const {
         if (!size || !region) return true;
         double pixel = double(ask<size_t>(api.clGetImageInfo, image, CL_IMAGE_ELEMENT_SIZE));
-        return double(start) + pixel * double(region[0]) * double(region[1]) * double(region[2]) <= double(size);
+        return double(start) + pixel * double(region[0]) * double(region[1]) * double(region[2]) <=
+               double(size);
     }
 
     // PoCL 3 crashes in a rectangle or image copy with a sub-buffer, and rusticl fails one. So where devmem's
@@ -50,7 +51,8 @@ class Operand {
         return moved.data();
     }
 
-    // The whole buffer has none of the handle's limits on the host's access, so the handle itself must be used.
+    // The whole buffer has none of the handle's limits on the host's access, so the handle itself must be
+    // used.
     void keep_host_limits(cl_mem handle) {
         if (limits_the_host) whole = handle, offset = 0;
     }
@@ -62,7 +64,8 @@ class Operand {
 };
 
 inline cl_int on_clEnqueueReadBuffer(
-    const Api &api, cl_queue queue, cl_mem source, cl_bool blocks, size_t start, size_t count, void *host, EVENTS) {
+    const Api &api, cl_queue queue, cl_mem source, cl_bool blocks, size_t start, size_t count, void *host,
+    EVENTS) {
     Call call(api, queue, WAITS);
     if (!Operand(call, source, READS).fits(start, count)) return CL_INVALID_VALUE;
     return call.run(blocks, [&](EVENTS) {
@@ -71,8 +74,8 @@ inline cl_int on_clEnqueueReadBuffer(
 }
 
 inline cl_int on_clEnqueueWriteBuffer(
-    const Api &api, cl_queue queue, cl_mem target, cl_bool blocks, size_t start, size_t count, const void *host,
-    EVENTS) {
+    const Api &api, cl_queue queue, cl_mem target, cl_bool blocks, size_t start, size_t count,
+    const void *host, EVENTS) {
     Call call(api, queue, WAITS);
     if (!Operand(call, target, WRITES).fits(start, count)) return CL_INVALID_VALUE;
     // A blocking write promises only that the host's bytes have been read. It may still be on its way.
@@ -82,7 +85,8 @@ inline cl_int on_clEnqueueWriteBuffer(
 }
 
 inline cl_int on_clEnqueueCopyBuffer(
-    const Api &api, cl_queue queue, cl_mem source, cl_mem target, size_t from, size_t to, size_t count, EVENTS) {
+    const Api &api, cl_queue queue, cl_mem source, cl_mem target, size_t from, size_t to, size_t count,
+    EVENTS) {
     Call call(api, queue, WAITS);
     if (!Operand(call, source, READS).fits(from, count)) return CL_INVALID_VALUE;
     if (!Operand(call, target, WRITES).fits(to, count)) return CL_INVALID_VALUE;
@@ -92,8 +96,8 @@ inline cl_int on_clEnqueueCopyBuffer(
 }
 
 inline cl_int on_clEnqueueFillBuffer(
-    const Api &api, cl_queue queue, cl_mem target, const void *pattern, size_t length, size_t start, size_t count,
-    EVENTS) {
+    const Api &api, cl_queue queue, cl_mem target, const void *pattern, size_t length, size_t start,
+    size_t count, EVENTS) {
     Call call(api, queue, WAITS);
     if (!Operand(call, target, WRITES).fits(start, count)) return CL_INVALID_VALUE;
     return call.run(false, [&](EVENTS) {
@@ -102,8 +106,8 @@ inline cl_int on_clEnqueueFillBuffer(
 }
 
 inline cl_int on_clEnqueueReadBufferRect(
-    const Api &api, cl_queue queue, cl_mem handle, cl_bool blocks, Sizes origin, Sizes host_origin, Sizes region,
-    size_t row, size_t slice, size_t host_row, size_t host_slice, void *host, EVENTS) {
+    const Api &api, cl_queue queue, cl_mem handle, cl_bool blocks, Sizes origin, Sizes host_origin,
+    Sizes region, size_t row, size_t slice, size_t host_row, size_t host_slice, void *host, EVENTS) {
     Call call(api, queue, WAITS);
     Operand source(call, handle, READS);
     if (!source.fits(origin, region, row, slice)) return CL_INVALID_VALUE;
@@ -116,8 +120,8 @@ inline cl_int on_clEnqueueReadBufferRect(
 }
 
 inline cl_int on_clEnqueueWriteBufferRect(
-    const Api &api, cl_queue queue, cl_mem handle, cl_bool blocks, Sizes origin, Sizes host_origin, Sizes region,
-    size_t row, size_t slice, size_t host_row, size_t host_slice, const void *host, EVENTS) {
+    const Api &api, cl_queue queue, cl_mem handle, cl_bool blocks, Sizes origin, Sizes host_origin,
+    Sizes region, size_t row, size_t slice, size_t host_row, size_t host_slice, const void *host, EVENTS) {
     Call call(api, queue, WAITS);
     Operand target(call, handle, WRITES);
     if (!target.fits(origin, region, row, slice)) return CL_INVALID_VALUE;
@@ -144,22 +148,26 @@ inline cl_int on_clEnqueueCopyBufferRect(
 }
 
 inline cl_int on_clEnqueueCopyBufferToImage(
-    const Api &api, cl_queue queue, cl_mem handle, cl_mem image, size_t start, Sizes origin, Sizes region, EVENTS) {
+    const Api &api, cl_queue queue, cl_mem handle, cl_mem image, size_t start, Sizes origin, Sizes region,
+    EVENTS) {
     Call call(api, queue, WAITS);
     Operand source(call, handle, READS), target(call, image, WRITES);
     if (!source.fits_pixels(api, start, image, region)) return CL_INVALID_VALUE;
     return call.run(false, [&](EVENTS) {
-        return api.clEnqueueCopyBufferToImage(queue, source.whole, image, start + source.offset, origin, region, WAITS);
+        return api.clEnqueueCopyBufferToImage(
+            queue, source.whole, image, start + source.offset, origin, region, WAITS);
     });
 }
 
 inline cl_int on_clEnqueueCopyImageToBuffer(
-    const Api &api, cl_queue queue, cl_mem image, cl_mem handle, Sizes origin, Sizes region, size_t start, EVENTS) {
+    const Api &api, cl_queue queue, cl_mem image, cl_mem handle, Sizes origin, Sizes region, size_t start,
+    EVENTS) {
     Call call(api, queue, WAITS);
     Operand source(call, image, READS), target(call, handle, WRITES);
     if (!target.fits_pixels(api, start, image, region)) return CL_INVALID_VALUE;
     return call.run(false, [&](EVENTS) {
-        return api.clEnqueueCopyImageToBuffer(queue, image, target.whole, origin, region, start + target.offset, WAITS);
+        return api.clEnqueueCopyImageToBuffer(
+            queue, image, target.whole, origin, region, start + target.offset, WAITS);
     });
 }
 
@@ -184,7 +192,8 @@ inline cl_int on_clEnqueueWriteImage(
 }
 
 inline cl_int on_clEnqueueCopyImage(
-    const Api &api, cl_queue queue, cl_mem from_image, cl_mem to_image, Sizes from, Sizes to, Sizes region, EVENTS) {
+    const Api &api, cl_queue queue, cl_mem from_image, cl_mem to_image, Sizes from, Sizes to, Sizes region,
+    EVENTS) {
     Call call(api, queue, WAITS);
     Operand source(call, from_image, READS), target(call, to_image, WRITES);
     return call.run(false, [&](EVENTS) {
@@ -196,7 +205,8 @@ inline cl_int on_clEnqueueFillImage(
     const Api &api, cl_queue queue, cl_mem image, const void *colour, Sizes origin, Sizes region, EVENTS) {
     Call call(api, queue, WAITS);
     Operand target(call, image, WRITES);
-    return call.run(false, [&](EVENTS) { return api.clEnqueueFillImage(queue, image, colour, origin, region, WAITS); });
+    return call.run(
+        false, [&](EVENTS) { return api.clEnqueueFillImage(queue, image, colour, origin, region, WAITS); });
 }
 
 // `map(wait_count, wait_list, event, &code)` gives the address.
@@ -217,7 +227,8 @@ inline void *on_clEnqueueMapBuffer(
     const Api &api, cl_queue queue, cl_mem handle, cl_bool blocks, cl_flags flags, size_t start, size_t count,
     EVENTS, cl_int *status) {
     Call call(api, queue, WAITS);
-    if (!Operand(call, handle, flags != CL_MAP_READ).fits(start, count)) return fail(status, CL_INVALID_VALUE);
+    if (!Operand(call, handle, flags != CL_MAP_READ).fits(start, count))
+        return fail(status, CL_INVALID_VALUE);
     return run_map(call, handle, blocks, status, [&](EVENTS, cl_int *code) {
         return api.clEnqueueMapBuffer(queue, handle, blocks, flags, start, count, WAITS, code);
     });
@@ -233,10 +244,12 @@ inline void *on_clEnqueueMapImage(
     });
 }
 
-inline cl_int on_clEnqueueUnmapMemObject(const Api &api, cl_queue queue, cl_mem handle, void *address, EVENTS) {
+inline cl_int on_clEnqueueUnmapMemObject(
+    const Api &api, cl_queue queue, cl_mem handle, void *address, EVENTS) {
     Call call(api, queue, WAITS);
     Operand mapped(call, handle, WRITES);
-    cl_int status = call.run(false, [&](EVENTS) { return api.clEnqueueUnmapMemObject(queue, handle, address, WAITS); });
+    cl_int status =
+        call.run(false, [&](EVENTS) { return api.clEnqueueUnmapMemObject(queue, handle, address, WAITS); });
     if (status == CL_SUCCESS) note_unmapping(api, handle);
     return status;
 }
@@ -245,7 +258,8 @@ inline cl_int on_clEnqueueMigrateMemObjects(
     const Api &api, cl_queue queue, cl_uint count, const cl_mem *handles, cl_flags flags, EVENTS) {
     Call call(api, queue, WAITS);
     for (cl_uint index = 0; handles && index < count; index++) Operand moved(call, handles[index], WRITES);
-    return call.run(false, [&](EVENTS) { return api.clEnqueueMigrateMemObjects(queue, count, handles, flags, WAITS); });
+    return call.run(
+        false, [&](EVENTS) { return api.clEnqueueMigrateMemObjects(queue, count, handles, flags, WAITS); });
 }
 
 inline cl_int on_clEnqueueNativeKernel(

@@ -23,6 +23,7 @@ cdef extern from "attach.h" namespace "observer":
 
     cdef cppclass Command:
         cl_event event
+        shared_ptr[Queue] queue
 
     cdef cppclass Lease:
         size_t nbytes
@@ -65,7 +66,7 @@ cdef extern from "attach.h" namespace "observer":
         bool is_exiting
 
     cdef cppclass Records:
-        bool is_passive, is_tracking, has_notices, has_open_user_events
+        bool is_passive, is_tracking, has_notices
 
     cdef cppclass ThisThread:
         int devmem_calls
@@ -94,7 +95,7 @@ cdef extern from "pool.h" namespace "observer":
         cl_mem base
         cl_context context
         cl_device device
-        void open(cl_mem, size_t, size_t, uint64_t, cl_queue, bool, int, void *)
+        void open(cl_mem, size_t, size_t, uint64_t, cl_queue, int, void *)
         void *disown()
         void end(int closed_at)
         bool is_free_for(cl_queue own_queue, bool is_named, bool may_wait)

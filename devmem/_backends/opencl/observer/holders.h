@@ -39,7 +39,6 @@ inline void add_memory(const Api &api, cl_mem handle, Memory memory) {
     auto record = std::make_shared<Memory>(std::move(memory));
     Locked locked;
     add_holder(*record);
-    record->lease->has_children |= record->is_child;
     records.memory[handle] = record;
 }
 
@@ -50,18 +49,29 @@ inline cl_int on_clRetainMemObject(const Api &api, cl_mem handle) {
     return status;
 }
 
+inline cl_int release_child(const Api &api, cl_mem handle, Lease &lease) {
+    auto child = share(new BusyChild(api, handle));
+    if (!child->is_idle()) {
+        Locked locked;
+        lease.busy_children.push_back(child);
+    }
+    return CL_SUCCESS;
+}
+
 inline cl_int on_clReleaseMemObject(const Api &api, cl_mem handle) {
-    std::shared_ptr<Lease> unheld;
+    std::shared_ptr<Lease> unheld, parents;
     {
         Locked locked;
         Memory *memory = find_memory(handle);
         if (memory && memory->holders > memory->mappings) {
+            bool is_sub_buffer = memory->is_child && !memory->is_image;
+            if (is_sub_buffer && memory->is_pooled() && memory->holders == 1) parents = memory->lease;
             unheld = remove_holder(handle, *memory);
         } else if (memory && memory->base && !memory->is_child) {
             return CL_SUCCESS;  // One release too many. It would take away the pool's own reference.
         }
     }
-    cl_int status = api.clReleaseMemObject(handle);
+    cl_int status = parents ? release_child(api, handle, *parents) : api.clReleaseMemObject(handle);
     if (unheld) tell_unheld(&api, unheld);
     return status;
 }
@@ -90,7 +100,8 @@ inline bool is_tracked() { return records.is_tracking && !this_thread.devmem_cal
 // A notice of something new in a context. It counts on the context's first device until another uses it.
 inline Notice made_in(const Api &api, cl_context context, Notice::Kind kind, size_t nbytes) {
     auto devices = ask_list<cl_device>(api.clGetContextInfo, context, CL_CONTEXT_DEVICES);
-    Notice notice{kind, std::make_shared<Lease>(), &api, context, devices.empty() ? nullptr : devices[0], nbytes};
+    Notice notice{kind,  std::make_shared<Lease>(), &api, context, devices.empty() ? nullptr : devices[0],
+                  nbytes};
     notice.lease->context = context;
     if (devices.size() > 1) notice.lease->device = devices[0];
     return notice;
@@ -113,8 +124,8 @@ struct Newcomer {
     void *content = nullptr;
 };
 
-// Tells Python of it. `record(lease)` is called if it stays as it is. Otherwise the caller must free it, and use
-// `*replacement` or fail with the returned status.
+// Tells Python of it. `record(lease)` is called if it stays as it is. Otherwise the caller must free it, and
+// use `*replacement` or fail with the returned status.
 template <class Record>
 cl_int announce(const Api &api, const Newcomer &made, cl_mem *replacement, Record record) {
     Notice notice = made_in(api, made.context, Notice::MEMORY_MADE, made.nbytes);
@@ -129,7 +140,8 @@ cl_int announce(const Api &api, const Newcomer &made, cl_mem *replacement, Recor
     return status;
 }
 
-// `create(&code)` makes a memory object that has memory of its own. `made.nbytes` is 0 if only the driver knows it.
+// `create(&code)` makes a memory object that has memory of its own. `made.nbytes` is 0 if only the driver
+// knows it.
 template <class Create>
 cl_mem create_plain(const Api &api, Newcomer made, cl_int *status, Create create) {
     if (!is_tracked()) return create(status);
@@ -172,11 +184,13 @@ inline cl_mem on_clCreateImage3D(
     const Api &api, cl_context context, cl_flags flags, const void *format, size_t width, size_t height,
     size_t depth, size_t row_pitch, size_t slice_pitch, void *host, cl_int *status) {
     return create_plain(api, {context}, status, [&](cl_int *code) {
-        return api.clCreateImage3D(context, flags, format, width, height, depth, row_pitch, slice_pitch, host, code);
+        return api.clCreateImage3D(
+            context, flags, format, width, height, depth, row_pitch, slice_pitch, host, code);
     });
 }
 
-inline void *on_clSVMAlloc(const Api &api, cl_context context, cl_flags flags, size_t size, cl_uint alignment) {
+inline void *on_clSVMAlloc(
+    const Api &api, cl_context context, cl_flags flags, size_t size, cl_uint alignment) {
     void *address = api.clSVMAlloc(context, flags, size, alignment);
     if (!is_tracked()) return address;
     if (!address) return note_failure(api, context, size, CL_OUT_OF_RESOURCES), nullptr;
@@ -207,9 +221,12 @@ inline void on_clSVMFree(const Api &api, cl_context context, void *address) {
 }
 
 inline cl_int on_clEnqueueSVMFree(
-    const Api &api, cl_queue queue, cl_uint count, void **addresses, SVMFreeCallback callback, void *data, EVENTS) {
-    // First, as the driver may give the addresses to another thread at once. With a callback, it frees nothing.
-    for (cl_uint index = 0; addresses && !callback && index < count; index++) forget_svm(api, addresses[index]);
+    const Api &api, cl_queue queue, cl_uint count, void **addresses, SVMFreeCallback callback, void *data,
+    EVENTS) {
+    // First, as the driver may give the addresses to another thread at once. With a callback, it frees
+    // nothing.
+    for (cl_uint index = 0; addresses && !callback && index < count; index++)
+        forget_svm(api, addresses[index]);
     return api.clEnqueueSVMFree(queue, count, addresses, callback, data, wait_count, wait_list, event);
 }
 

@@ -1,4 +1,5 @@
-// Gives each library an entry point for each hook, which knows the real functions behind that library's calls.
+// Gives each library an entry point for each hook, which knows the real functions behind that library's
+// calls.
 #pragma once
 
 #include <string_view>
@@ -37,7 +38,8 @@ std::array<void *, MAX_APIS> entry_points(std::index_sequence<slots...>) {
 }
 
 inline const Hook *find_hook(std::string_view name) {
-#define HOOK(result, name, ...) {#name, entry_points<&Api::name, on_##name>(std::make_index_sequence<MAX_APIS>())},
+#define HOOK(result, name, ...) \
+    {#name, entry_points<&Api::name, on_##name>(std::make_index_sequence<MAX_APIS>())},
     static const Hook hooks[] = {HOOKED_FUNCTIONS(HOOK)};
 #undef HOOK
     if (name.substr(0, 2) != "cl") return nullptr;

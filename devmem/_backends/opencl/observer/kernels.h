@@ -48,7 +48,8 @@ inline cl_int on_clReleaseKernel(const Api &api, cl_kernel handle) {
     {
         Locked locked;
         Kernel *kernel = find(records.kernels, handle);
-        if (kernel && (kernel->holders == UNCOUNTED ? is_last : !--kernel->holders)) records.kernels.erase(handle);
+        if (kernel && (kernel->holders == UNCOUNTED ? is_last : !--kernel->holders))
+            records.kernels.erase(handle);
     }
     return api.clReleaseKernel(handle);
 }
@@ -66,7 +67,8 @@ inline void note_argument(cl_kernel handle, cl_uint index, cl_mem value) {
     }
 }
 
-inline cl_int on_clSetKernelArg(const Api &api, cl_kernel kernel, cl_uint index, size_t size, const void *value) {
+inline cl_int on_clSetKernelArg(
+    const Api &api, cl_kernel kernel, cl_uint index, size_t size, const void *value) {
     cl_int status = api.clSetKernelArg(kernel, index, size, value);
     if (status != CL_SUCCESS || size != sizeof(cl_mem)) return status;
     cl_mem handle = nullptr;
@@ -75,7 +77,8 @@ inline cl_int on_clSetKernelArg(const Api &api, cl_kernel kernel, cl_uint index,
     return status;
 }
 
-inline cl_int on_clSetKernelArgSVMPointer(const Api &api, cl_kernel kernel, cl_uint index, const void *address) {
+inline cl_int on_clSetKernelArgSVMPointer(
+    const Api &api, cl_kernel kernel, cl_uint index, const void *address) {
     cl_int status = api.clSetKernelArgSVMPointer(kernel, index, address);
     if (status == CL_SUCCESS) note_argument(kernel, index, nullptr);
     return status;
@@ -92,9 +95,18 @@ inline void touch_arguments(Call &call, cl_kernel handle) {
     }
 }
 
-// A number of eight bytes can equal a handle, and must not get a launch refused. Only a buffer argument may be
-// set to null, so trying that tells the two apart. It does no harm to an argument that was unusable anyway.
-// Says whether any turned out to be a number.
+// Whether an argument that cannot be used as a buffer is a plain number.
+inline bool is_number(const Api &api, cl_kernel kernel, cl_uint index) {
+    cl_uint space = 0;
+    if (!api.clGetKernelArgInfo(
+            kernel, index, CL_KERNEL_ARG_ADDRESS_QUALIFIER, sizeof space, &space, nullptr)) {
+        return space == CL_KERNEL_ARG_ADDRESS_PRIVATE;
+    }
+    // Most drivers answer that only for a program that was built to. But only a buffer may be set to null.
+    return api.clSetKernelArg(kernel, index, sizeof(cl_mem), nullptr) != CL_SUCCESS;
+}
+
+// A number of eight bytes can equal a handle, and must not get a launch refused. Says whether it found one.
 inline bool forget_numbers(const Api &api, cl_kernel handle) {
     std::vector<cl_uint> unusable;
     {
@@ -108,8 +120,7 @@ inline bool forget_numbers(const Api &api, cl_kernel handle) {
     }
     bool found = false;
     for (cl_uint index : unusable) {
-        if (api.clSetKernelArg(handle, index, sizeof(cl_mem), nullptr) == CL_SUCCESS) continue;
-        note_argument(handle, index, nullptr), found = true;
+        if (is_number(api, handle, index)) note_argument(handle, index, nullptr), found = true;
     }
     return found;
 }
@@ -129,7 +140,8 @@ cl_int launch(const Api &api, cl_queue queue, cl_kernel kernel, EVENTS, Enqueue 
 }
 
 inline cl_int on_clEnqueueNDRangeKernel(
-    const Api &api, cl_queue queue, cl_kernel kernel, cl_uint axes, Sizes offset, Sizes global, Sizes local, EVENTS) {
+    const Api &api, cl_queue queue, cl_kernel kernel, cl_uint axes, Sizes offset, Sizes global, Sizes local,
+    EVENTS) {
     return launch(api, queue, kernel, WAITS, [&](EVENTS) {
         return api.clEnqueueNDRangeKernel(queue, kernel, axes, offset, global, local, WAITS);
     });

@@ -4,7 +4,8 @@ cdef ProcessTotals _process = None
 cdef object _books = None, _intercept = None
 cdef dict _accounts = {}  # By the address of the device.
 cdef bint _is_collecting = False
-cdef object _thread = _local()  # `error` is what a refused allocation is to raise. `failed` is a request's size.
+# Its `error` is what a refused allocation is to raise. `failed` is the size of one that the driver refused.
+cdef object _thread = _local()
 cdef bint _has_thread_state = False  # Whether any thread may have either, which saves looking.
 
 
@@ -21,8 +22,9 @@ def track(bint on):
 def intercept_with(function):
     """Under a limit or the sanitizer, `function` hears of PyOpenCL's allocations before they are counted.
 
-    It is called with the account, the context's address, the size, the flags if a pooled buffer could stand for
-    this one, and the address of its first content. It raises, or returns None or a buffer to use in its place.
+    It is called with the account, the context's address, the size, the flags if a pooled buffer could stand
+    for this one, and the address of its first content. It raises, or returns None or a buffer to use in its
+    place.
     """
     global _intercept
     _intercept = function
@@ -137,7 +139,8 @@ cdef cl_mem _admit(
         _keep(notice, track_external(account, notice.nbytes))
     except BaseException as error:
         _thread.error, _has_thread_state = error.with_traceback(None), True
-        status[0] = CL_MEM_OBJECT_ALLOCATION_FAILURE if isinstance(error, MemoryError) else CL_INVALID_OPERATION
+        is_full = isinstance(error, MemoryError)
+        status[0] = CL_MEM_OBJECT_ALLOCATION_FAILURE if is_full else CL_INVALID_OPERATION
     return NULL
 
 
@@ -147,6 +150,6 @@ def take_error():
 
 
 def take_last_refusal():
-    """Why this thread's last call of PyOpenCL was refused: the status, the buffer's size, and two sites' numbers."""
+    """Why this thread's last call of PyOpenCL was refused, as arguments for `books.refusal_text`. Or None."""
     cdef Refusal refusal = take_refusal()
     return (refusal.code, refusal.nbytes, refusal.made_at, refusal.closed_at) if refusal.code else None

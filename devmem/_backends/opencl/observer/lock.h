@@ -9,7 +9,8 @@
 
 namespace observer {
 
-// A record whose destructor calls the driver. If its last reference goes under the lock, it waits for the unlock.
+// A record whose destructor calls the driver. If its last reference goes under the lock, it waits for the
+// unlock.
 struct DriverObject {
     DriverObject *next_dead = nullptr;
     virtual ~DriverObject() = default;

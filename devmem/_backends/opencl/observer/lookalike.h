@@ -45,8 +45,8 @@ inline cl_int on_clGetImageInfo(const Api &api, cl_mem handle, cl_uint name, ANS
     return status;
 }
 
-// Drivers differ in what they refuse, and in the error that they give. So to learn what a plain buffer would do,
-// this makes one and tries. `create(parent, &code)` makes a child of it.
+// Drivers differ in what they refuse, and in the error that they give. So to learn what a plain buffer would
+// do, this makes one and tries. `create(parent, &code)` makes a child of it.
 template <class Create>
 cl_int try_on_plain_buffer(const Api &api, const Memory &memory, cl_flags *child_flags, Create create) {
     cl_int code = CL_SUCCESS;
@@ -68,8 +68,11 @@ inline Memory child_of(const Memory &parent) {
 }
 
 inline cl_mem on_clCreateSubBuffer(
-    const Api &api, cl_mem handle, cl_flags flags, cl_uint kind, const cl_buffer_region *region, cl_int *status) {
-    auto create = [&](cl_mem of, cl_int *code) { return api.clCreateSubBuffer(of, flags, kind, region, code); };
+    const Api &api, cl_mem handle, cl_flags flags, cl_uint kind, const cl_buffer_region *region,
+    cl_int *status) {
+    auto create = [&](cl_mem of, cl_int *code) {
+        return api.clCreateSubBuffer(of, flags, kind, region, code);
+    };
     auto parent = this_thread.devmem_calls ? std::nullopt : copy_of_record(handle);
     if (!parent) return create(handle, status);
     Memory child = child_of(*parent);
@@ -95,13 +98,12 @@ inline cl_mem on_clCreateSubBuffer(
 }
 
 inline bool is_pocl_on_the_cpu(const Api &api, cl_device device) {
-    auto platform = ask<cl_platform>(api.clGetDeviceInfo, device, CL_DEVICE_PLATFORM);
-    auto name = ask_list<char>(api.clGetPlatformInfo, platform, CL_PLATFORM_NAME);
     bool is_cpu = ask<cl_flags>(api.clGetDeviceInfo, device, CL_DEVICE_TYPE) & CL_DEVICE_TYPE_CPU;
-    return is_cpu && !name.empty() && !std::strcmp(name.data(), "Portable Computing Language");
+    return is_cpu && platform_name(api, device) == "Portable Computing Language";
 }
 
-// PoCL makes no image over a sub-buffer. But on a CPU it maps a buffer in place, and uses host memory in place.
+// PoCL makes no image over a sub-buffer. But on a CPU it maps a buffer in place, and uses host memory in
+// place.
 // So a second whole buffer can cover the same bytes. Null on any other driver.
 inline cl_mem whole_buffer_over(const Api &api, const Memory &part) {
     cl_context context = part.lease->context;
@@ -131,7 +133,8 @@ inline cl_mem whole_buffer_over(const Api &api, const Memory &part) {
 
 // `create(description, &code)` makes the image.
 template <class Create>
-cl_mem create_image(const Api &api, cl_context context, const cl_image_desc *given, cl_int *status, Create create) {
+cl_mem create_image(
+    const Api &api, cl_context context, const cl_image_desc *given, cl_int *status, Create create) {
     if (!given || !given->parent) {
         return create_plain(api, {context}, status, [&](cl_int *code) { return create(given, code); });
     }
@@ -146,7 +149,8 @@ cl_mem create_image(const Api &api, cl_context context, const cl_image_desc *giv
     image.is_image = true, image.parent = given->parent;
     cl_mem alias = nullptr;
     if (parent->is_pooled() && (!parent->is_child || parent->may_nest)) {
-        if (cl_int code = try_on_plain_buffer(api, *parent, &image.flags, create_over)) return fail(status, code);
+        if (cl_int code = try_on_plain_buffer(api, *parent, &image.flags, create_over))
+            return fail(status, code);
         if (given->parent != parent->base) alias = whole_buffer_over(api, *parent);
     }
     cl_mem made = create_over(alias ? alias : given->parent, status);
@@ -156,8 +160,8 @@ cl_mem create_image(const Api &api, cl_context context, const cl_image_desc *giv
 }
 
 inline cl_mem on_clCreateImage(
-    const Api &api, cl_context context, cl_flags flags, const void *format, const cl_image_desc *given, void *host,
-    cl_int *status) {
+    const Api &api, cl_context context, cl_flags flags, const void *format, const cl_image_desc *given,
+    void *host, cl_int *status) {
     return create_image(api, context, given, status, [&](const cl_image_desc *description, cl_int *code) {
         return api.clCreateImage(context, flags, format, description, host, code);
     });

@@ -18,7 +18,7 @@ cdef object _on_new_library = None
 
 
 def start():
-    """Attach to the libraries that are loaded, and to later ones as they load. Says whether that works here."""
+    """Attach to the loaded libraries, and to later ones as they load. Says whether that works here."""
     global _is_started, _is_attached
     if not _is_started:
         _is_started = True
@@ -53,9 +53,10 @@ def take_failures():
     return [path for path in paths]
 
 
-def become_passive():
-    """Pass every call straight on from now on."""
-    records.is_passive = True
+def after_fork(bint has_driver):
+    """With `has_driver`, the parent had loaded one, so the hooks pass every call straight on from now on."""
+    global _is_collecting
+    records.is_passive, _is_collecting = has_driver, False
 
 
 def stop_reading_frames():
@@ -69,7 +70,8 @@ cdef void count_devmem_calls(int change) noexcept:
 def as_devmem(function, /, *args, **kwargs):
     """Call a function whose OpenCL calls are devmem's own.
 
-    What it creates is not tracked. What it enqueues comes after all work on its buffers, and before all later work.
+    What it creates is not tracked. What it enqueues comes after all work on its buffers, and before all later
+    work.
     """
     count_devmem_calls(1)
     try:
@@ -83,7 +85,7 @@ cdef inline PooledBuffer *_record(ObservedMemory memory) noexcept:
 
 
 cdef class ObservedMemory(WholeMemory):
-    """One whole buffer of a pool. `buffer` is the pool's own ``cl.Buffer``, which the program never gets.
+    """One whole buffer of a pool. `whole` is the pool's own ``cl.Buffer``, which the program never gets.
 
     `from_address` is PyOpenCL's ``from_int_ptr``. `device` is 0 unless the context has several devices.
     """
@@ -91,10 +93,11 @@ cdef class ObservedMemory(WholeMemory):
     def __cinit__(self):
         self.record = new PooledBuffer()
 
-    def __init__(self, buffer, from_address, size_t context, size_t device):
-        self.buffer, self._from_address, self._base_address = buffer, from_address, buffer.int_ptr
+    def __init__(self, whole, from_address, context, size_t device):
+        self._context = context  # On Intel's runtime a context is unusable after its last release.
+        self.whole, self._from_address, self._base_address = whole, from_address, whole.int_ptr
         _record(self).base = <cl_mem><size_t>self._base_address
-        _record(self).context, _record(self).device = <cl_context>context, <cl_device>device
+        _record(self).context, _record(self).device = <cl_context><size_t>context.int_ptr, <cl_device>device
 
     def __dealloc__(self):
         cdef PooledBuffer *record = _record(self)
@@ -105,28 +108,30 @@ cdef class ObservedMemory(WholeMemory):
         """Give it to the driver, which keeps it for as long as queued work uses it."""
         _record(self).forget()
         self._guarded = None
-        self.buffer.release()
+        self.whole.release()
+        self._context = None
 
-    def unfinished_events(self, event_from_address):
+    def unfinished_work(self, wrap):
+        """`wrap(event, queue)` for each command on it that is not done. It gets their addresses."""
         cdef vector[shared_ptr[Command]] commands = _record(self).unfinished()
-        return [event_from_address(<size_t>each.get().event) for each in commands]
+        return [wrap(<size_t>each.get().event, <size_t>each.get().queue.get().handle) for each in commands]
 
     cdef bint is_free_for(self, size_t queue, bint is_queue_named, bint may_wait) noexcept:
         return _sees_pyopencl() and _record(self).is_free_for(<cl_queue>queue, is_queue_named, may_wait)
 
     cdef int open_lease(self, Allocation allocation, uint64_t flags, bint has_own_queue) except -1:
-        """Make the allocation this memory's owner. The caller holds it, by its buffer or its keepalive."""
+        """Make the allocation this memory's owner. `_leave_to_handles` must follow."""
         cdef Keepalive keepalive = allocation.keepalive()
         cdef size_t handle = <size_t>_record(self).base
         guarded, address = None, self._base_address
         if allocation.front:
             access = flags & (CL_MEM_DEVICE_ACCESS | CL_MEM_HOST_ACCESS)
-            guarded = as_devmem(self.buffer.get_sub_region, allocation.front, allocation.nbytes, access)
+            guarded = as_devmem(self.whole.get_sub_region, allocation.front, allocation.nbytes, access)
             handle = address = guarded.int_ptr
         if allocation.leased is not None:  # Another thread was first.
             return 0
         if _sees_pyopencl():
-            allocation.owns_lease = allocation.state == State.OPEN
+            allocation.owns_lease = True
             Py_INCREF(keepalive)
             _record(self).open(
                 <cl_mem>handle,
@@ -134,7 +139,6 @@ cdef class ObservedMemory(WholeMemory):
                 allocation.nbytes,
                 flags,
                 <cl_queue>(allocation.free_list.queue_address if has_own_queue else 0),
-                allocation.owns_lease,
                 allocation.site.number,
                 <void *>keepalive,
             )
@@ -144,19 +148,30 @@ cdef class ObservedMemory(WholeMemory):
     cdef object handle(self, allocation):
         if (<Allocation>allocation).leased is None:
             self.open_lease(<Allocation>allocation, CL_MEM_READ_WRITE, True)
-        return self._from_address(self._address)
+        try:
+            return self._from_address(self._address)
+        finally:
+            self._leave_to_handles(<Allocation>allocation)
+
+    cdef int _leave_to_handles(self, Allocation allocation) except -1:
+        """Without an open buffer, only handles hold the memory."""
+        if allocation.owns_lease and allocation.state != State.OPEN:
+            allocation.owns_lease = False
+            self.disown()
+        return 0
 
     cdef bint copy_now(self, allocation, void *host, size_t offset, size_t nbytes, bint is_upload) except -1:
         """After a driver's error it says no, so that the general path makes the call again and raises."""
         cdef bint is_done
         queues = (<Allocation>allocation).free_list  # It keeps the queue.
         cdef cl_queue queue = <cl_queue>(<Allocation>allocation).free_list.queue_address
-        if not nbytes or records.has_open_user_events:
+        if not nbytes:
             return False
         if (<Allocation>allocation).leased is None:
             self.open_lease(<Allocation>allocation, CL_MEM_READ_WRITE, True)
         with nogil:
             is_done = copy_now(queue, (<PooledBuffer *>self.record).base, host, offset, nbytes, is_upload)
+        self._leave_to_handles(<Allocation>allocation)
         return is_done
 
     cdef int disown(self) except -1:

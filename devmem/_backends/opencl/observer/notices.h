@@ -1,8 +1,9 @@
 // How the observer tells Python what it has seen.
 //
-// A hook may run in any thread, without the GIL, and inside a library that holds a lock of its own. So it only
-// adds a notice to a list, which Python reads before it grows a pool or reports a figure. The exception is a call
-// that PyOpenCL makes with the GIL held. There Python is told at once, and may refuse or replace an allocation.
+// A hook may run in any thread, without the GIL, and inside a library that holds a lock of its own. So it
+// only adds a notice to a list, which Python reads before it grows a pool or reports a figure. The exception
+// is a call that PyOpenCL makes with the GIL held. There Python is told at once, and may refuse or replace an
+// allocation.
 #pragma once
 
 #include "frames.h"
@@ -36,14 +37,16 @@ inline std::u32string copy_text(PyObject *text) {
     return copy;
 }
 
-// The Python calls that this thread is in, innermost first. At exit, Python frees the frames of daemon threads.
+// The Python calls that this thread is in, innermost first. At exit, Python frees the frames of daemon
+// threads.
 inline std::vector<Line> calling_lines() {
     std::vector<Line> lines;
     PyThreadState *thread = listener.is_exiting ? nullptr : PyGILState_GetThisThreadState();
     if (!thread) return lines;
     for (FrameCursor frame(thread); !frame.at_end() && lines.size() < MAX_LINES; frame.advance()) {
         PyCodeObject *code = frame.code();
-        lines.push_back({copy_text(code->co_filename), copy_text(code->co_name), std::max(line_of(frame), 0)});
+        lines.push_back(
+            {copy_text(code->co_filename), copy_text(code->co_name), std::max(line_of(frame), 0)});
     }
     return lines;
 }

@@ -2,7 +2,8 @@
 //
 //   - devmem's own commands come after all work on the buffer.
 //   - The program's come after devmem's own work on it, and after all work of its earlier owners.
-//   - Those from a new queue come after the work that was on the buffer's own queue when the new one first came.
+//   - Those from a new queue come after the work that was on the buffer's own queue when the new one first
+// came.
 //     A read does not wait for another read.
 //
 // No other wait is added. A command that touches none of devmem's memory goes to the driver as it is.
@@ -26,16 +27,21 @@ inline std::shared_ptr<Queue> hold_queue(const Api &api, cl_queue handle) {
     return queue;
 }
 
-// Forgets finished commands, and visitors whose queue has gone.
+// Forgets finished commands, idle sub-buffers, and visitors whose queue has gone.
 inline void tidy(Lease &lease) {
     Commands commands;
+    std::vector<std::shared_ptr<BusyChild>> children;
     {
         Locked locked;
+        children.swap(lease.busy_children);
         lease.list_all_for(nullptr, commands);
         for (Visitor &each : lease.visitors) each.comes_after.list_for(nullptr, commands);
     }
     for (auto &each : commands) each->poll();
+    auto is_idle = [](auto &child) { return child->is_idle(); };
+    children.erase(std::remove_if(children.begin(), children.end(), is_idle), children.end());
     Locked locked;
+    lease.busy_children.insert(lease.busy_children.end(), children.begin(), children.end());
     lease.first.drop_done(), lease.programs.drop_done();
     auto has_gone = [](Visitor &visitor) {
         KnownQueue *known = find(records.queues, visitor.queue);
@@ -64,16 +70,16 @@ class Call {
         touches.push_back({lease, writes});
     }
 
-    // `driver(wait_count, wait_list, event)` makes the driver's call. With `is_blocking`, the command is done when
-    // that returns.
+    // `driver(wait_count, wait_list, event)` makes the driver's call. With `is_blocking`, the command is done
+    // when that returns.
     template <class Driver>
     cl_int run(bool is_blocking, Driver driver) {
         if (prepare()) return enqueue(is_blocking, driver);
         return freed ? refuse(api, freed, CL_INVALID_MEM_OBJECT) : driver(WAITS);
     }
 
-    // Finds what to wait for. It says no if there is nothing to order, if the call is invalid, which the driver
-    // will report, or if it has set `freed` or `foreign`. After a yes, `enqueue` must follow.
+    // Finds what to wait for. It says no if there is nothing to order, if the call is invalid, which the
+    // driver will report, or if it has set `freed` or `foreign`. After a yes, `enqueue` must follow.
     bool prepare() {
         if (touches.empty() || !wait_count != !wait_list) return false;
         {
@@ -174,7 +180,7 @@ class Call {
             post({Notice::MOVED, lease, &api, lease->context, queue->device});
         }
         if (!lease->is_pooled) return;
-        if (is_devmems) {  // It came after all that work, and so stands for it.
+        if (is_devmems && !command) {  // It is done, and it came after all that work.
             lease->first.drop_recorded_until(began);
             lease->programs.drop_recorded_until(began);
         }

@@ -5,21 +5,23 @@
 
 namespace observer {
 
-// The pool's view of one whole buffer. Python calls its methods with the GIL held, and they never call Python.
+// The pool's view of one whole buffer. Python calls its methods with the GIL held, and they never call
+// Python.
 class PooledBuffer {
   public:
     cl_mem base = nullptr;
     cl_context context = nullptr;
     cl_device device = nullptr;  // Null unless the context has several.
-    std::shared_ptr<Lease> lease;  // The latest. It outlasts its owner, to tell the next one what to wait for.
+    std::shared_ptr<Lease>
+        lease;  // The latest. It outlasts its owner, to tell the next one what to wait for.
 
     // A new owner begins. `handle` is `base`, or under the sanitizer a sub-buffer from `offset`.
-    // With `is_owned`, an open `Buffer` holds it until `disown`.
+    // The owner holds it until `disown`.
     void open(
-        cl_mem handle, size_t offset, size_t nbytes, cl_flags flags, cl_queue own_queue, bool is_owned, int made_at,
+        cl_mem handle, size_t offset, size_t nbytes, cl_flags flags, cl_queue own_queue, int made_at,
         void *keepalive) {
         auto fresh = std::make_shared<Lease>();
-        fresh->is_pooled = true, fresh->holders = is_owned, fresh->keepalive = keepalive;
+        fresh->is_pooled = true, fresh->holders = 1, fresh->keepalive = keepalive;
         fresh->context = context, fresh->device = device, fresh->own_queue = own_queue;
         fresh->nbytes = nbytes, fresh->made_at = made_at;
         Locked locked;
@@ -33,7 +35,7 @@ class PooledBuffer {
         memory->base = base, memory->offset = offset, memory->is_guarded = handle != base;
     }
 
-    // The `Buffer` has closed or died. Gives the keepalive if the program holds the memory in no other way.
+    // Gives the keepalive if the program holds the memory in no other way.
     void *disown() {
         Locked locked;
         return --lease->holders ? nullptr : std::exchange(lease->keepalive, nullptr);
@@ -46,19 +48,18 @@ class PooledBuffer {
     }
 
     // Whether a new owner can have it without anyone waiting. Work on `own_queue` does not count, as the new
-    // owner's will follow it. But the new owner may use another queue first, which then has to wait for that work,
-    // and would wait for good behind a user event that the program sets only afterwards. So while one is open,
-    // the exception is made only if the program has named the queue.
+    // owner's will follow it. But the new owner may use another queue first, which then has to wait for that
+    // work, and would wait for good behind a user event that the program sets only afterwards. So while one
+    // is open, the exception is made only if the program has named the queue.
     bool is_free_for(cl_queue own_queue, bool is_named, bool may_wait) {
         if (!lease) return true;
         Commands pending;
         {
             Locked locked;
             if (memory->holders || lease->calls) return false;
-            // PoCL 7 aborts if a buffer is used while there is work on a sub-buffer that has been released.
-            if (may_wait && !lease->has_children) return true;
-            bool may_hang = records.has_open_user_events && !is_named && has_open_user_event(context);
-            lease->list_all_for(may_hang || lease->has_children ? nullptr : own_queue, pending);
+            if (may_wait) return true;
+            bool may_hang = any_user_event_is_open && !is_named && has_open_user_event(context);
+            lease->list_all_for(may_hang ? nullptr : own_queue, pending);
         }
         return std::all_of(pending.begin(), pending.end(), [](auto &each) {
             return each->poll() || (each->flush(), false);
@@ -83,7 +84,7 @@ class PooledBuffer {
         if (!lease || records.is_passive) return;
         Locked locked;
         records.memory.erase(exposed);
-        lease->first = lease->programs = {}, lease->visitors = {};
+        lease->first = lease->programs = {}, lease->visitors = {}, lease->busy_children = {};
         lease = nullptr, memory = nullptr, exposed = nullptr;
     }
 
@@ -95,6 +96,7 @@ class PooledBuffer {
             // The old owner's commands were all enqueued after those that it had inherited itself.
             if (!each.command->is_done) heir.first.add(each.command, true, old.began_at);
         }
+        heir.busy_children.swap(old.busy_children);
         heir.began_at = records.clock;
         heir.programs.entries.swap(old.programs.entries);  // For the room in it.
         heir.programs.entries.clear();
@@ -106,12 +108,14 @@ class PooledBuffer {
 };
 
 // One of devmem's own transfers, on a queue that runs in order.
-inline bool copy_now(cl_queue queue, cl_mem buffer, void *host, size_t offset, size_t nbytes, bool is_upload) {
+inline bool copy_now(
+    cl_queue queue, cl_mem buffer, void *host, size_t offset, size_t nbytes, bool is_upload) {
     const Api &api = *attachment.pyopencl;
     this_thread.devmem_calls++;
-    cl_int status = is_upload
-        ? on_clEnqueueWriteBuffer(api, queue, buffer, true, offset, nbytes, host, 0, nullptr, nullptr)
-        : on_clEnqueueReadBuffer(api, queue, buffer, true, offset, nbytes, host, 0, nullptr, nullptr);
+    cl_int status =
+        is_upload
+            ? on_clEnqueueWriteBuffer(api, queue, buffer, true, offset, nbytes, host, 0, nullptr, nullptr)
+            : on_clEnqueueReadBuffer(api, queue, buffer, true, offset, nbytes, host, 0, nullptr, nullptr);
     this_thread.devmem_calls--;
     return status == CL_SUCCESS;
 }
@@ -121,8 +125,8 @@ inline void allow_nesting(cl_mem view) {
     if (Memory *memory = find_memory(view)) memory->may_nest = true;
 }
 
-// A borrowed reference to the keepalive of the memory under a handle, or null. The caller has the GIL, without
-// which no keepalive is let go.
+// A borrowed reference to the keepalive of the memory under a handle, or null. The caller has the GIL,
+// without which no keepalive is let go.
 inline void *keepalive_of(cl_mem handle) {
     Locked locked;
     Memory *memory = find_memory(handle);
@@ -151,7 +155,8 @@ inline std::vector<std::shared_ptr<Queue>> busy_queues(cl_context context) {
     return found;
 }
 
-// The most references to a queue that the observer can be the cause of: its own, and one for each of its events.
+// The most references to a queue that the observer can be the cause of: its own, and one for each of its
+// events.
 inline long references_to(cl_queue queue) {
     Locked locked;
     KnownQueue *known = find(records.queues, queue);

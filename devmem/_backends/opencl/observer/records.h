@@ -20,6 +20,17 @@ struct Visitor {
     Work comes_after;
 };
 
+// A sub-buffer that the program has released while the driver was still using it. If the driver's own thread
+// drops the last reference just as the parent is used, PoCL 7 aborts. So that reference is kept for a while.
+struct BusyChild : DriverObject {
+    const Api &api;
+    cl_mem handle;
+
+    BusyChild(const Api &api, cl_mem handle) : api(api), handle(handle) {}
+    ~BusyChild() override { api.clReleaseMemObject(handle); }
+    bool is_idle() const { return ask<cl_uint>(api.clGetMemObjectInfo, handle, CL_MEM_REFERENCE_COUNT) <= 1; }
+};
+
 // One call in a Python stack. The names are copied, as the code may be gone by the time that they are read.
 struct Line {
     std::u32string file, function;
@@ -43,29 +54,31 @@ struct Notice {
 // One owner's time with some memory. A pooled buffer has many owners in turn, and each gets a new lease. So a
 // kernel's argument, which refers to the lease, shows whether its owner has gone.
 struct Lease {
-    // The memory objects over it that the program holds, and one more while an open `Buffer` owns it.
+    // The memory objects over it that the program holds, and one more while a `Buffer` is open over it.
     int holders = 0;
-    void *keepalive = nullptr;   // A Python object. It is let go when there are no more holders.
+    void *keepalive = nullptr;  // A Python object. It is let go when there are no more holders.
     cl_context context = nullptr;
-    cl_device device = nullptr;  // Where it is counted. Null unless its context has several devices.
-    bool is_unannounced = false;           // Whether the notice of its making still waits,
+    cl_device device = nullptr;   // Where it is counted. Null unless its context has several devices.
+    bool is_unannounced = false;  // Whether the notice of its making still waits,
     std::list<Notice>::iterator announcement;  // and if so, where.
 
     // The rest is only for devmem's own memory.
     bool is_pooled = false;
     bool has_ended = false;
-    bool has_children = false;  // Sub-buffers or images.
-    int calls = 0;              // Commands that are inside the driver now, and so are not yet recorded.
+    int calls = 0;  // Commands that are inside the driver now, and so are not yet recorded.
     cl_queue own_queue = nullptr;
     Work first;     // What every command comes after: devmem's own work, and that of earlier owners.
     Work programs;  // The program's commands.
     std::vector<Visitor> visitors;
+    std::vector<std::shared_ptr<BusyChild>> busy_children;
     uint64_t began_at = 0;  // On the clock of the records.
     size_t tidy_at = 16;
     size_t nbytes = 0;
     int made_at = 0, closed_at = 0;  // Numbers of source lines, for the error about a freed buffer.
 
-    size_t record_count() const { return first.entries.size() + programs.entries.size() + visitors.size(); }
+    size_t record_count() const {
+        return first.entries.size() + programs.entries.size() + visitors.size() + busy_children.size();
+    }
 
     void list_all_for(cl_queue queue, Commands &found) const {
         first.list_for(queue, found);
@@ -76,9 +89,9 @@ struct Lease {
 // A buffer, a sub-buffer or an image.
 struct Memory {
     std::shared_ptr<Lease> lease;
-    int holders = 0;   // The program's references and mappings. The pool's own reference is not one of them.
+    int holders = 0;  // The program's references and mappings. The pool's own reference is not one of them.
     int mappings = 0;
-    bool is_child = false;    // A sub-buffer or an image that the program made over another memory object.
+    bool is_child = false;  // A sub-buffer or an image that the program made over another memory object.
     bool is_image = false;
     bool is_guarded = false;  // A sub-buffer between guard bytes, which passes for a whole buffer.
     bool may_nest = false;    // A view's sub-buffer, of which the program may take sub-buffers in turn.
@@ -132,7 +145,6 @@ struct Records {
     // These may be read without the lock.
     std::atomic<bool> is_passive{false};  // In a forked child, where a driver must not be called.
     std::atomic<bool> is_tracking{false};
-    std::atomic<bool> has_open_user_events{false};
     std::atomic<bool> has_notices{false};
 };
 

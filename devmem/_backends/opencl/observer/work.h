@@ -12,13 +12,19 @@
 
 namespace observer {
 
-// The observer's reference to a queue. It lasts while a command on that queue is remembered.
+// Whether any user event is open. It is changed under the lock, and may be read without it.
+inline std::atomic<bool> any_user_event_is_open{false};
+
+// The observer's reference to a queue. It lasts while a command on that queue is remembered. Some drivers
+// wait for a queue's work at its last release, so a command is forgotten only once it is done, or once a
+// later one on the same queue stands for it.
 struct Queue : DriverObject {
     const Api &api;
     cl_queue handle;
     cl_context context;
     cl_device device;
     bool in_order;
+    bool is_oclgrind;
     uint64_t serial = 0;  // Drivers reuse addresses, so this tells a queue from an earlier one.
 
     Queue(const Api &api, cl_queue handle, cl_context context, cl_flags properties)
@@ -26,9 +32,15 @@ struct Queue : DriverObject {
           handle(handle),
           context(context),
           device(ask<cl_device>(api.clGetCommandQueueInfo, handle, CL_QUEUE_DEVICE)),
-          in_order(!(properties & CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE)) {}
+          in_order(!(properties & CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE)),
+          is_oclgrind(platform_name(api, device) == "Oclgrind") {}
 
     ~Queue() override { api.clReleaseCommandQueue(handle); }
+
+    // Oclgrind runs a queue's work inside a flush, so there a flush would wait for the program's user events.
+    bool flush() const {
+        return !(is_oclgrind && any_user_event_is_open) && api.clFlush(handle) == CL_SUCCESS;
+    }
 };
 
 struct Command : DriverObject {
@@ -52,7 +64,7 @@ struct Command : DriverObject {
 
     // A driver need not start a command before its queue is flushed, so waiting for it elsewhere could hang.
     void flush() {
-        if (!is_flushed && queue->api.clFlush(queue->handle) == CL_SUCCESS) is_flushed = true;
+        if (!is_flushed && queue->flush()) is_flushed = true;
     }
 
     bool precedes_later_work_on(cl_queue other) const { return queue->handle == other && queue->in_order; }
