@@ -166,6 +166,16 @@ def test_a_loop_that_runs_ahead_on_another_queue_stays_bounded(rig):
         assert (last.get() == 1).all()
 
 
+def test_synchronize_waits_for_a_queue_that_the_program_has_dropped(rig):
+    with devmem.alloc(KiB) as buf:
+        other, gate = rig.queue(), cl.UserEvent(buf.context.handle)
+        write = cl.enqueue_fill_buffer(other, buf.data, np.uint8(7), 0, KiB, wait_for=[gate])
+        del other
+        later(lambda: gate.set_status(0))
+        buf.context.synchronize()
+        assert write.command_execution_status == cl.command_execution_status.COMPLETE
+
+
 def test_the_arrays_of_a_buffer_and_its_views_share_their_events():
     with devmem.zeros((4, 64), np.float32) as buf:
         assert buf.array.events is buf.array.events is buf[1:].array.events

@@ -87,7 +87,7 @@ inline cl_int on_clReleaseCommandQueue(const Api &api, cl_queue queue) {
         Locked locked;
         if (KnownQueue *known = find(records.queues, queue)) {
             if (known->holders <= 1) held = known->held.lock();
-            if (known->holders != UNCOUNTED && !--known->holders) records.queues.erase(queue);
+            if (known->holders > 0 && !--known->holders && !held) records.queues.erase(queue);
         }
     }
     // The last release starts a queue's work. While the observer holds the queue, this one is not the last.

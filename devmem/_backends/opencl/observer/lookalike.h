@@ -52,7 +52,7 @@ cl_int try_on_plain_buffer(const Api &api, const Memory &memory, cl_flags *child
     cl_int code = CL_SUCCESS;
     cl_flags flags = memory.flags & ~CL_MEM_COPY_HOST_PTR;
     cl_mem plain = api.clCreateBuffer(memory.lease->context, flags, memory.size, nullptr, &code);
-    if (!plain) return code;
+    if (!plain) return CL_SUCCESS;  // The device is full, which the real call need not mind.
     if (cl_mem child = create(plain, &code)) {
         *child_flags = ask<cl_flags>(api.clGetMemObjectInfo, child, CL_MEM_FLAGS);
         api.clReleaseMemObject(child);
@@ -86,8 +86,10 @@ inline cl_mem on_clCreateSubBuffer(
     if (!fits || parent->is_guarded) {
         cl_int code = try_on_plain_buffer(api, *parent, &child.flags, create);
         if (code != CL_SUCCESS || !fits) return fail(status, code != CL_SUCCESS ? code : CL_INVALID_VALUE);
-        flags = child.flags & (CL_MEM_DEVICE_ACCESS | CL_MEM_HOST_ACCESS);
-        child.flags |= parent->flags & CL_MEM_COPY_HOST_PTR;
+        if (child.flags) {
+            flags = child.flags & (CL_MEM_DEVICE_ACCESS | CL_MEM_HOST_ACCESS);
+            child.flags |= parent->flags & CL_MEM_COPY_HOST_PTR;
+        }
     }
     child.size = region->size, child.offset = parent->offset + region->origin;
     child.parent = parent->is_child ? parent->parent : handle, child.origin = parent->origin + region->origin;
@@ -148,7 +150,9 @@ cl_mem create_image(
     Memory image = child_of(*parent);
     image.is_image = true, image.parent = given->parent;
     cl_mem alias = nullptr;
-    if (parent->is_pooled() && (!parent->is_child || parent->may_nest)) {
+    bool is_disguised = parent->is_pooled() && (!parent->is_child || parent->may_nest) &&
+                        parent->size != ask<size_t>(api.clGetMemObjectInfo, parent->base, CL_MEM_SIZE);
+    if (is_disguised) {
         if (cl_int code = try_on_plain_buffer(api, *parent, &image.flags, create_over))
             return fail(status, code);
         if (given->parent != parent->base) alias = whole_buffer_over(api, *parent);

@@ -156,6 +156,15 @@ typename Map::mapped_type *find(Map &map, typename Map::key_type key) {
     return found == map.end() ? nullptr : &found->second;
 }
 
+inline Queue::~Queue() {
+    {
+        Locked locked;
+        KnownQueue *known = find(records.queues, handle);
+        if (known && !known->holders && known->held.expired()) records.queues.erase(handle);
+    }
+    api.clReleaseCommandQueue(handle);
+}
+
 inline Memory *find_memory(cl_mem handle) {
     auto *found = find(records.memory, handle);
     return found ? found->get() : nullptr;

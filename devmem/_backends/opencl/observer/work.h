@@ -35,7 +35,7 @@ struct Queue : DriverObject {
           in_order(!(properties & CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE)),
           is_oclgrind(platform_name(api, device) == "Oclgrind") {}
 
-    ~Queue() override { api.clReleaseCommandQueue(handle); }
+    ~Queue() override;
 
     // Oclgrind runs a queue's work inside a flush, so there a flush would wait for the program's user events.
     bool flush() const {
