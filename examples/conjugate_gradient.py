@@ -46,7 +46,7 @@ m = rng.standard_normal((256, 256), np.float32)
 matrix = m @ m.T + 256 * np.eye(256, dtype=np.float32)
 rhs = rng.standard_normal(256, np.float32)
 
-with devmem.context(queue), solve(matrix, rhs) as solution:  # New: adopt the queue, own the result.
+with solve(matrix, rhs) as solution:  # New: own the result.
     assert np.allclose(solution.get(), np.linalg.solve(matrix, rhs), atol=1e-6)
 
 print("Solved. Left on the device:", devmem.snapshot())

@@ -16,7 +16,9 @@ CODE = {page.name: re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S |
 @pytest.mark.parametrize("name", [name for name, blocks in CODE.items() if blocks and name != "tutorial.md"])
 def test_the_code_runs(backend, name, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(CODE[name]))
-    result = python("-W", "error::ResourceWarning", "page.py", cwd=tmp_path)
+    # A page that makes its own OpenCL context must get that with no device named.
+    env = {"DEVMEM_DEVICE": ""} if "create_some_context" in CODE[name][0] else {}
+    result = python("-W", "error::ResourceWarning", "page.py", cwd=tmp_path, env=env)
     assert result.returncode == 0 and "ResourceWarning" not in result.stderr, result.stderr
 
 

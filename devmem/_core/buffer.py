@@ -340,7 +340,10 @@ def _first_queue(new: Buffer[Any]) -> Queue | None:
 def make_zeros(pool: CachingPool, shape: Any, dtype: Any, queue: Any, label: str | None) -> Buffer[Any]:
     buffer: Buffer[Any] = new_buffer(Buffer, pool, shape, dtype, queue, label)
     try:
-        transfers.fill(transfers.ready(buffer, buffer._pool.device, _first_queue(buffer)), b"\0", 1)
+        bypass = _first_queue(buffer)
+        transfers.fill(transfers.ready(buffer, buffer._pool.device, bypass), b"\0", 1)
+        if bypass is not None:
+            pool.follow_seen_work(buffer._allocation, ordering.own_queue(buffer._allocation))
     except BaseException:
         buffer.close()
         raise
