@@ -331,8 +331,7 @@ def _as_source(value: object) -> DeviceArray | NDArray[Any] | None:
 def _first_queue(new: Buffer[Any]) -> Queue | None:
     """Where to write a new buffer's first content, or None for its own queue.
 
-    Making a plain buffer waits for no queue. So unless the program named one, this must not wait there
-    either.
+    Making a plain buffer waits for no queue. Unless the program named one, this must not either.
     """
     return new._pool.device.bypass_queue() if new._allocation.queue is None else None
 

@@ -30,17 +30,15 @@ def own_queue(allocation: Allocation) -> Queue:
     return cast("Queue", queues.queue)
 
 
-def note(allocation: Allocation, queue: Timeline) -> bool:
-    """Make reuse wait for `queue` as well, and say whether that is new."""
-    is_new = False
+def note(allocation: Allocation, queue: Timeline) -> None:
+    """Make reuse wait for `queue` as well."""
     # The swap does nothing if another thread has changed the list since it was read, hence the loop.
     while (now := queues_of(allocation)) and queue is not now.queue and queue not in now.others:
-        is_new, others = True, now.others
+        others = now.others
         # Dropping finished queues polls each one. With many, that is done only when their number doubles.
         if len(others) <= _FEW_QUEUES or len(others).bit_count() == 1:
             others = tuple([each for each in others if not each.is_finished()])
         allocation.swap_free_list(now, now.with_others((*others, queue)))
-    return is_new
 
 
 def use(allocation: Allocation, queue: Timeline) -> None:
