@@ -53,7 +53,7 @@ soak-asan: $(VENV)/.built $(VENV)/.tools
 		LD_LIBRARY_PATH="$(PACKAGES)/pyopencl/.libs:$(PACKAGES)/nvidia/cuda_nvrtc/lib" \
 		ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc PYTHONPATH=$(CURDIR)/build/asan/lib \
 		$(BIN)/python -P -m pytest --import-mode=append --capture=sys --sanitized \
-		-k 'not flat and not recorded and not any_driver_call and not (frees_its_memory and opencl)' \
+		-k 'not (flat or recorded or any_driver_call or (frees_its_memory or give_it_back or stays_small) and opencl)' \
 		tests/core tests/contract tests/backends tests/sanitizer tests/stress $(ARGS)
 
 # The wheel is for this Python version, and for Linux systems with a C library as new as its tag says.

@@ -203,13 +203,24 @@ def test_a_buffer_can_be_used_while_a_closed_view_of_the_last_owner_has_work(rig
 
 
 def test_a_loop_that_launches_on_views_and_closes_at_once_runs_to_its_end():
-    """It made PoCL 7 abort, when that driver's own thread dropped the last reference to a sub-buffer."""
+    """PoCL 7 aborts if one of its own threads frees a sub-buffer just as the parent is used."""
     sevens, queue = kernel(), devmem.context().queue
-    for _ in range(500):
+    for _ in range(2000):
         with devmem.zeros((2, KiB), np.uint8) as buf:
             sevens(queue, (8,), None, buf[1].data)
             sevens(queue, (8,), None, buf.data[:KiB]).wait()
             assert buf.get()[:, 7:9].tolist() == [[7, 0], [7, 0]]
+
+
+def test_a_loop_over_sub_buffers_of_a_tracked_buffer_runs_to_its_end():
+    queue, host = devmem.context().queue, np.empty(KiB, np.uint8)
+    with devmem.install():
+        plain = cl.Buffer(queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=ONES)
+        for _ in range(5000):
+            plain[:512].release()
+            cl.enqueue_copy(queue, host, plain)
+        plain.release()
+    assert host.all() and devmem.snapshot().external_bytes == 0
 
 
 def test_releasing_a_handle_lets_the_memory_go_and_leaves_an_open_buffer_alone():
@@ -335,6 +346,8 @@ def test_ctrl_c_inside_an_allocation_reaches_the_program(monkeypatch):
 
 
 def test_where_it_cannot_attach_devmem_says_so_once_and_reuses_nothing():
+    if devmem.context().queue.device.platform.name == "Oclgrind":
+        pytest.skip("a flush on Oclgrind waits for user events, which only the observer sees")
     result = run("""
         import threading, numpy as np, pyopencl as cl, devmem
         from devmem._backends.opencl.observer import native

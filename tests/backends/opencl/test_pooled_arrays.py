@@ -78,6 +78,8 @@ def test_an_out_of_order_queue_counts_as_several(rig, queue):
 
 
 def test_loops_over_several_queues_stay_right_and_bounded(queue):
+    if queue.device.platform.name == "Oclgrind":
+        pytest.skip("Oclgrind interprets kernels, and these have 250 million work items")
     with devmem.install(pool=True):
         queues = [queue, cl.CommandQueue(queue.context)]
         arrays = [cl_array.zeros(each, 2 * MiB, np.float32) for each in queues]

@@ -5,6 +5,7 @@ shows as a hang, and one that it leaves out as wrong bytes.
 """
 
 import faulthandler
+import sys
 import functools
 import random
 from contextlib import ExitStack
@@ -198,7 +199,8 @@ def test_a_right_program_gives_the_same_bytes_and_does_not_hang(context, orders,
     # The sanitizer waits a moment at each close behind a user event.
     for seed in range((10 if soak else 1) * (2 if devmem.sanitize in settings else 12)):
         queues = [cl.CommandQueue(context, properties=unordered if each == "o" else 0) for each in orders]
-        faulthandler.dump_traceback_later(100, exit=True)  # A hang in the driver is out of a signal's reach.
+        # A hang in the driver is out of a signal's reach.
+        faulthandler.dump_traceback_later(100, exit=True, file=sys.__stderr__)
         try:
             expected = Program(seed, Plain, queues).run(200)
             with ExitStack() as stack:

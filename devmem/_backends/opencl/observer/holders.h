@@ -34,7 +34,9 @@ inline void on_destroyed(cl_mem handle, void *) {
 
 // Records a memory object that the program has just made, and so holds.
 inline void add_memory(const Api &api, cl_mem handle, Memory memory) {
-    api.clSetMemObjectDestructorCallback(handle, on_destroyed, nullptr);
+    // PoCL 7 frees an object that has a callback on another thread. For a sub-buffer, that races with the
+    // next use of its parent, and the driver aborts.
+    if (!memory.is_sub_buffer()) api.clSetMemObjectDestructorCallback(handle, on_destroyed, nullptr);
     memory.holders = memory.mappings = 0;
     auto record = std::make_shared<Memory>(std::move(memory));
     Locked locked;
@@ -64,8 +66,8 @@ inline cl_int on_clReleaseMemObject(const Api &api, cl_mem handle) {
         Locked locked;
         Memory *memory = find_memory(handle);
         if (memory && memory->holders > memory->mappings) {
-            bool is_sub_buffer = memory->is_child && !memory->is_image;
-            if (is_sub_buffer && memory->is_pooled() && memory->holders == 1) parents = memory->lease;
+            if (memory->is_sub_buffer() && memory->is_pooled() && memory->holders == 1)
+                parents = memory->lease;
             unheld = remove_holder(handle, *memory);
         } else if (memory && memory->base && !memory->is_child) {
             return CL_SUCCESS;  // One release too many. It would take away the pool's own reference.

@@ -105,8 +105,7 @@ inline bool is_pocl_on_the_cpu(const Api &api, cl_device device) {
 }
 
 // PoCL makes no image over a sub-buffer. But on a CPU it maps a buffer in place, and uses host memory in
-// place.
-// So a second whole buffer can cover the same bytes. Null on any other driver.
+// place. So a second whole buffer can cover the same bytes. Null on any other driver.
 inline cl_mem whole_buffer_over(const Api &api, const Memory &part) {
     cl_context context = part.lease->context;
     auto devices = ask_list<cl_device>(api.clGetContextInfo, context, CL_CONTEXT_DEVICES);

@@ -3,8 +3,7 @@
 //   - devmem's own commands come after all work on the buffer.
 //   - The program's come after devmem's own work on it, and after all work of its earlier owners.
 //   - Those from a new queue come after the work that was on the buffer's own queue when the new one first
-// came.
-//     A read does not wait for another read.
+//     came. A read does not wait for another read.
 //
 // No other wait is added. A command that touches none of devmem's memory goes to the driver as it is.
 #pragma once

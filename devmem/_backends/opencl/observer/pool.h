@@ -12,8 +12,8 @@ class PooledBuffer {
     cl_mem base = nullptr;
     cl_context context = nullptr;
     cl_device device = nullptr;  // Null unless the context has several.
-    std::shared_ptr<Lease>
-        lease;  // The latest. It outlasts its owner, to tell the next one what to wait for.
+    // The latest. It outlasts its owner, to tell the next one what to wait for.
+    std::shared_ptr<Lease> lease;
 
     // A new owner begins. `handle` is `base`, or under the sanitizer a sub-buffer from `offset`.
     // The owner holds it until `disown`.

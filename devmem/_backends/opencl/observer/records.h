@@ -105,6 +105,7 @@ struct Memory {
     size_t offset = 0;  // Within `base`, which is the pool's whole buffer.
 
     bool is_pooled() const { return lease && lease->is_pooled; }
+    bool is_sub_buffer() const { return is_child && !is_image; }
     bool is_released_child() const { return is_child && !holders; }
 };
 
