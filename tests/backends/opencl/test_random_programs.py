@@ -115,8 +115,15 @@ class Program:
 
     def copy(self):
         x, y = self.rng.sample(self.values, 2)
-        x.expected[: min(x.expected.size, y.expected.size)] = y.expected[: x.expected.size]
-        self.enqueue(lambda q, w: cl.enqueue_copy(q, x.memory.data, y.memory.data, wait_for=w), x, y)
+        shared = y.expected[: x.expected.size]
+        x.expected[: shared.size] = shared
+        self.enqueue(
+            lambda q, w: cl.enqueue_copy(
+                q, x.memory.data, y.memory.data, byte_count=shared.nbytes, wait_for=w
+            ),
+            x,
+            y,
+        )
 
     def fill(self):
         x, value = self.rng.choice(self.values), np.uint32(self.rng.getrandbits(32))
