@@ -176,7 +176,7 @@ def fresh_large_buffer(peer):
 
 def varied_sizes(peer):
     steps = varied_slots()
-    with devmem.scope():
+    with devmem.Pool(), devmem.scope():  # A pool of its own, as one that has held more keeps a larger cache.
         times = compare(
             lambda: fill_slots(steps, devmem.alloc), lambda: fill_slots(steps, peer.allocate), number=1
         )
