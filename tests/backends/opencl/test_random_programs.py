@@ -5,9 +5,9 @@ shows as a hang, and one that it leaves out as wrong bytes.
 """
 
 import faulthandler
-import sys
 import functools
 import random
+import sys
 from contextlib import ExitStack
 
 import numpy as np
