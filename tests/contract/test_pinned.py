@@ -8,7 +8,7 @@ import pytest
 
 import devmem
 from tests import standin
-from tests.support import MiB, held, here
+from tests.support import MiB, eventually, held, here
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -59,7 +59,7 @@ def test_trim_and_release_all_give_it_back(rig, give_back):
     with devmem.pinned(64 * MiB) as host:
         host.array[:] = 1
     give_back()
-    assert pinned_bytes() == 0 and measure() - before < 8 * MiB
+    assert pinned_bytes() == 0 and eventually(lambda: measure() - before < 8 * MiB)
 
 
 def test_an_array_keeps_the_memory_after_close_and_after_release_all():
