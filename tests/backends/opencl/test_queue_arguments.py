@@ -187,6 +187,8 @@ def test_the_call_waits_for_the_buffers_own_queue(queues, name):
         pytest.skip("this driver has no doubles")
     if name == "ListOfListsBuilder.__call__" and own.device.platform.name == "rusticl":
         pytest.skip("rusticl 22.3 gives zeros here for plain arrays")
+    if name.startswith("ThreefryGenerator") and own.device.platform.name == "Oclgrind":
+        pytest.skip("Oclgrind cannot make these kernels")
 
     def outcome(array):
         result = CALLS[name](array, other)
