@@ -176,6 +176,17 @@ def test_synchronize_waits_for_a_queue_that_the_program_has_dropped(rig):
         assert write.command_execution_status == cl.command_execution_status.COMPLETE
 
 
+def test_finish_waits_for_work_that_devmem_has_flushed(rig):
+    own, other = rig.queue(), rig.queue()
+    with devmem.alloc(KiB, queue=own) as buf:
+        gate = cl.UserEvent(own.context)
+        write = cl.enqueue_fill_buffer(own, buf.data, np.uint8(7), 0, KiB, wait_for=[gate])
+        rig.write(other, buf.data, 1, KiB)  # It must follow the first write, whose queue is flushed for that.
+        later(lambda: gate.set_status(0))
+        own.finish()
+        assert write.command_execution_status == cl.command_execution_status.COMPLETE
+
+
 def test_the_arrays_of_a_buffer_and_its_views_share_their_events():
     with devmem.zeros((4, 64), np.float32) as buf:
         assert buf.array.events is buf.array.events is buf[1:].array.events

@@ -100,6 +100,7 @@ using SVMFreeCallback = void (*)(cl_queue, cl_uint, void **, void *);
     X(cl_queue, clCreateCommandQueue, cl_context, cl_device, cl_flags, cl_int *)                             \
     X(cl_queue, clCreateCommandQueueWithProperties, cl_context, cl_device, const cl_flags *, cl_int *)       \
     X(cl_int, clRetainCommandQueue, cl_queue)                                                                \
+    X(cl_int, clFinish, cl_queue)                                                                            \
     X(cl_int, clReleaseCommandQueue, cl_queue)                                                               \
     X(cl_event, clCreateUserEvent, cl_context, cl_int *)                                                     \
     X(cl_int, clSetUserEventStatus, cl_event, cl_int)                                                        \
@@ -168,6 +169,7 @@ using SVMFreeCallback = void (*)(cl_queue, cl_uint, void **, void *);
     X(cl_int, clGetKernelArgInfo, cl_kernel, cl_uint, cl_uint, ANSWER)                    \
     X(cl_int, clGetEventInfo, cl_event, cl_uint, ANSWER)                                  \
     X(cl_int, clSetMemObjectDestructorCallback, cl_mem, void (*)(cl_mem, void *), void *) \
+    X(cl_int, clEnqueueMarkerWithWaitList, cl_queue, EVENTS)                              \
     X(cl_int, clFlush, cl_queue)
 
 // The real functions behind a library's calls. Each wheel brings its own copy of the OpenCL loader, so they

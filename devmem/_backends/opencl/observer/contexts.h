@@ -95,6 +95,13 @@ inline cl_int on_clReleaseCommandQueue(const Api &api, cl_queue queue) {
     return api.clReleaseCommandQueue(queue);
 }
 
+// rusticl 22.3 does not wait for work that has been flushed, and devmem flushes queues where the program does
+// not. A marker gives the driver something to wait for.
+inline cl_int on_clFinish(const Api &api, cl_queue queue) {
+    if (has_used_rusticl) api.clEnqueueMarkerWithWaitList(queue, 0, nullptr, nullptr);
+    return api.clFinish(queue);
+}
+
 inline void note_open_user_event(cl_event event, cl_context context) {
     Locked locked;
     records.open_user_events.try_emplace(event, UserEvent{context, 0}).first->second.holders++;

@@ -15,6 +15,9 @@ namespace observer {
 // Whether any user event is open. It is changed under the lock, and may be read without it.
 inline std::atomic<bool> any_user_event_is_open{false};
 
+// Whether devmem's memory has been used on rusticl. See `on_clFinish`.
+inline std::atomic<bool> has_used_rusticl{false};
+
 // The observer's reference to a queue. It lasts while a command on that queue is remembered. Some drivers
 // wait for a queue's work at its last release, so a command is forgotten only once it is done, or once a
 // later one on the same queue stands for it.
@@ -33,7 +36,9 @@ struct Queue : DriverObject {
           context(context),
           device(ask<cl_device>(api.clGetCommandQueueInfo, handle, CL_QUEUE_DEVICE)),
           in_order(!(properties & CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE)),
-          is_oclgrind(platform_name(api, device) == "Oclgrind") {}
+          is_oclgrind(platform_name(api, device) == "Oclgrind") {
+        if (platform_name(api, device) == "rusticl") has_used_rusticl = true;
+    }
 
     ~Queue() override;
 
