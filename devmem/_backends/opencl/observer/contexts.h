@@ -124,8 +124,8 @@ inline void change_user_event(cl_event event, int holders, bool is_set) {
 }
 
 inline cl_int on_clSetUserEventStatus(const Api &api, cl_event event, cl_int value) {
-    // First, as the work that this starts may end, and the event's address be reused, before the call
-    // returns.
+    // Update the record before the driver's call. By the time that returns, the event may have been freed,
+    // and a new one may have its address.
     change_user_event(event, 0, value <= CL_COMPLETE);
     return api.clSetUserEventStatus(event, value);
 }

@@ -225,8 +225,8 @@ inline void on_clSVMFree(const Api &api, cl_context context, void *address) {
 inline cl_int on_clEnqueueSVMFree(
     const Api &api, cl_queue queue, cl_uint count, void **addresses, SVMFreeCallback callback, void *data,
     EVENTS) {
-    // First, as the driver may give the addresses to another thread at once. With a callback, it frees
-    // nothing.
+    // Forget the addresses before the driver's call, as it may give them to another thread at once. If there
+    // is a callback, the driver leaves the freeing to that.
     for (cl_uint index = 0; addresses && !callback && index < count; index++)
         forget_svm(api, addresses[index]);
     return api.clEnqueueSVMFree(queue, count, addresses, callback, data, wait_count, wait_list, event);
