@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import devmem
-from devmem._reports.recording import Recording
+from devmem._run.collect.recording import Recording
 from tests import standin
 
 from .timing import compare, median_pair, seconds, timer

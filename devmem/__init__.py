@@ -2,6 +2,7 @@
 
 import atexit as _atexit
 import importlib as _importlib
+import os as _os
 import sys as _sys
 
 # Each name loads on first use. A program that only allocates then starts quickly, and `devmem run` can be in
@@ -26,18 +27,18 @@ _HOMES = {
     ),
     "._core.flights": ("Transfer",),
     "._core.host_buffer": ("HostBuffer",),
-    "._core.leaks": ("debug",),
     "._core.pool": ("Pool",),
-    "._core.sanitizer.switch": ("sanitize",),
-    "._diagnostics.guards": ("no_leaks", "watch"),
-    "._diagnostics.holders": ("why",),
+    "._diagnostics.checks": ("no_leaks", "watch"),
+    "._diagnostics.modes": ("debug", "sanitize"),
+    "._diagnostics.peak": ("peak",),
     "._diagnostics.report": ("report",),
     "._diagnostics.snapshot": ("Site", "Snapshot", "snapshot"),
-    "._install": ("install",),
+    "._diagnostics.why": ("why",),
     "._ownership.annotations": ("Borrowed", "Owned"),
     "._ownership.record": ("Record", "close"),
     "._ownership.scope": ("Scope", "scope", "scoped", "use"),
     "._teardown": ("release_all",),
+    "._tracking.switch": ("install",),
     "._workloads.batches": ("batches",),
     "._workloads.share": ("share",),
     "._workloads.workers": ("Workers", "isolated"),
@@ -64,18 +65,18 @@ if TYPE_CHECKING:
     )
     from ._core.flights import Transfer
     from ._core.host_buffer import HostBuffer
-    from ._core.leaks import debug
     from ._core.pool import Pool
-    from ._core.sanitizer.switch import sanitize
-    from ._diagnostics.guards import no_leaks, watch
-    from ._diagnostics.holders import why
+    from ._diagnostics.checks import no_leaks, watch
+    from ._diagnostics.modes import debug, sanitize
+    from ._diagnostics.peak import peak
     from ._diagnostics.report import report
     from ._diagnostics.snapshot import Site, Snapshot, snapshot
-    from ._install import install
+    from ._diagnostics.why import why
     from ._ownership.annotations import Borrowed, Owned
     from ._ownership.record import Record, close
     from ._ownership.scope import Scope, scope, scoped, use
     from ._teardown import release_all
+    from ._tracking.switch import install
     from ._workloads.batches import batches
     from ._workloads.share import share
     from ._workloads.workers import Workers, isolated
@@ -101,6 +102,11 @@ else:
         if not was_interrupted and any(name in globals() for name in __all__):
             for name in ("close", "release_all", "report", "snapshot", "trim"):
                 __getattr__(name)
+
+    # These two settings must see what the program allocates before its first call of devmem's.
+    # `devmem run` starts tracking by itself, once the program has loaded a GPU library.
+    if {"DEVMEM_DEBUG", "DEVMEM_SANITIZE"} & _os.environ.keys() and "DEVMEM_RUN_FOLDER" not in _os.environ:
+        _importlib.import_module("._diagnostics.modes", __name__).follow_settings()
 
 
 del TYPE_CHECKING
@@ -138,6 +144,7 @@ __all__ = [
     "install",
     "isolated",
     "no_leaks",
+    "peak",
     "pinned",
     "release_all",
     "report",

@@ -32,7 +32,6 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.getoption("--devmem-sanitize"):  # For the whole run, to cover what fixtures and imports make.
         undo = ExitStack()
         config.add_cleanup(undo.close)
-        undo.enter_context(devmem.install())
         undo.enter_context(devmem.sanitize())
 
 
@@ -56,32 +55,21 @@ def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, object, object
 
 @contextmanager
 def _capped(marker: pytest.Mark) -> Iterator[None]:
-    # Imported here, so that a pytest run that uses none of this does not load NumPy.
-    from ._core import holds
-    from ._core.ledger import ledger
-    from ._core.sizes import parse_size
-    from ._native.counters import Gauge
+    from ._core.sizes import parse_size  # Here, so that a pytest run that uses none of this loads no NumPy.
 
     sizes = [*marker.args, *marker.kwargs.values()]
     if len(sizes) != 1:
         pytest.fail('devmem_limit takes one size, as in devmem_limit("64MiB").', pytrace=False)
-    holds.release_ended()  # It brings in what C libraries have allocated.
-    limit, gauge = parse_size(sizes[0], "devmem_limit"), Gauge(ledger)
-    before = gauge.read()
-    yield
-    holds.release_ended()
-    peak = gauge.read() - before
-    if peak > limit:
-        text = f"device memory peaked at {format_bytes(peak)}, past devmem_limit of {format_bytes(limit)}."
+    limit = parse_size(sizes[0], "devmem_limit")
+    with devmem.peak() as top:
+        before = top.nbytes
+        yield
+    if top.nbytes - before > limit:
+        text = (
+            f"device memory peaked at {format_bytes(top.nbytes - before)} above the test's start, "
+            f"past devmem_limit of {format_bytes(limit)}.\n{top}"
+        )
         pytest.fail(text, pytrace=False)
-
-
-def _clear_plan_caches() -> None:
-    """CuPy keeps the work areas of recent FFT plans on purpose, so they are no leak of the test's."""
-    from ._core import loader
-
-    for name in loader.imported():
-        loader.load(name).clear_plan_caches()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -100,15 +88,12 @@ def _checked_for_leaks(item: pytest.Item) -> Generator[None, object, object]:
     passed = False
     try:
         with ExitStack() as stack:
-            stack.enter_context(devmem.install())
             if checks_leaks:
                 stack.enter_context(devmem.no_leaks())
             if marker is not None:
                 stack.enter_context(_capped(marker))
             result = yield
             passed = True
-            if checks_leaks:
-                _clear_plan_caches()
     except LeakError as error:
         if not passed:
             raise

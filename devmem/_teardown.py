@@ -27,7 +27,7 @@ def release_all() -> Snapshot:
     before = snapshot()
     inspect_everything()
     if leaks.is_debugging():
-        leaks.log_open("release_all()")
+        leaks.log_held("release_all()")
     registry.forget_default()
     checks = [each._shut() for each in registry.open_contexts()]
     try:

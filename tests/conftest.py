@@ -12,6 +12,9 @@ import pytest
 
 import devmem
 from devmem._native import block_pool
+from devmem._core.ledger import ledger
+from devmem._diagnostics import report
+from devmem._tracking import switch
 from tests import standin
 from tests.rigs import RIGS
 from tests.support import ROOT, GiB, MiB
@@ -38,6 +41,7 @@ def pytest_configure(config):
     if config.getoption("--guard-bytes"):
         os.environ["DEVMEM_SANITIZE"] = "1"
         devmem.sanitize()
+        forget_the_checks()
     # Under nohup or `&` these signals are ignored, and the programs that tests start would ignore them too.
     # A handler that does nothing has the same effect here, but child processes do not inherit it.
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
@@ -91,6 +95,14 @@ def backend(request, monkeypatch):
         warnings.simplefilter("ignore", ResourceWarning)
         devmem.release_all()
         gc.collect()  # Or this test's garbage could be freed in the middle of the next one's figures.
+    forget_the_checks()
+
+
+def forget_the_checks():
+    """A check turns tracking on for good. Each test starts without it, as a program does."""
+    switch._for_the_checks.close()
+    report._reporter.cache_clear()
+    ledger.stacks = None
 
 
 @pytest.fixture

@@ -12,7 +12,8 @@ SOURCES = [
     path for path in (ROOT / "devmem").rglob("*") if path.suffix in (".py", ".pyi", ".pyx", ".pxd", ".pxi")
 ]
 COMPILED = sorted(path for path in SOURCES if path.suffix == ".pyx")
-LAYERS = ["_native", "_core", "_ownership", "_backends", "_diagnostics"]  # Each may import those before it.
+# Each may import those before it.
+LAYERS = ["_native", "_core", "_ownership", "_backends", "_tracking", "_diagnostics", "_run"]
 HINTS_ONLY = {"devmem._core.buffer", "devmem._core.pool", "devmem._core.context"}
 
 

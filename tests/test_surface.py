@@ -23,6 +23,7 @@ FUNCTIONS = {
     "install": "*, pool=False",
     "isolated": "fn, /, *args, **kwargs",
     "no_leaks": "",
+    "peak": "",
     "pinned": "shape, dtype=uint8, *, label=None",
     "release_all": "",
     "report": "label=None, *, interval=None, file=None",

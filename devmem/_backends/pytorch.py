@@ -16,6 +16,7 @@ from .._core.ledger import Account, ledger
 from .meters import nvidia_meter
 
 NAME = "PyTorch"
+_HOW_TO_EMPTY = "torch.cuda.empty_cache()"
 
 
 def _started() -> Any:
@@ -27,14 +28,23 @@ def _started() -> Any:
         return None
 
 
-def _usage(torch: Any, index: int) -> tuple[int, int]:
-    """The bytes in tensors, and those that are only cached."""
+class Usage(NamedTuple):
+    """PyTorch's own figures for one device."""
+
+    in_use: int = 0
+    cached: int = 0
+    tensor_count: int = 0
+    allocations: int = 0  # So far.
+
+
+def _usage(torch: Any, index: int) -> Usage:
     try:
-        stats = torch.cuda.memory_stats(index)
+        stats = torch.cuda.memory_stats_as_nested_dict(index)
     except RuntimeError:  # A pluggable allocator keeps no statistics. Its memory counts as untracked.
-        return 0, 0
-    in_use = stats.get("allocated_bytes.all.current", 0)
-    return in_use, stats.get("reserved_bytes.all.current", 0) - in_use
+        return Usage()
+    in_use, counts = stats["allocated_bytes"]["all"]["current"], stats["allocation"]["all"]
+    cached = stats["reserved_bytes"]["all"]["current"] - in_use
+    return Usage(in_use, cached, counts["current"], counts["allocated"])
 
 
 @functools.cache
@@ -46,11 +56,49 @@ def _account(torch: Any, index: int) -> Account:
     return ledger.account(info, nvidia_meter(card.pci_domain_id, card.pci_bus_id, card.pci_device_id))
 
 
-def pools() -> list[LibraryPool]:
-    """One for each device on which PyTorch has memory."""
+def usage() -> dict[str, Usage]:
+    """By the id of each device on which PyTorch has allocated."""
     torch = _started()
-    usage = {index: _usage(torch, index) for index in range(torch.cuda.device_count())} if torch else {}
-    return [LibraryPool(NAME, _account(torch, index).id, *both) for index, both in usage.items() if any(both)]
+    found = {index: _usage(torch, index) for index in range(torch.cuda.device_count())} if torch else {}
+    return {_account(torch, index).id: each for index, each in found.items() if any(each)}
+
+
+def pools() -> list[LibraryPool]:
+    return [
+        LibraryPool(NAME, device, each.in_use, each.cached, _HOW_TO_EMPTY)
+        for device, each in usage().items()
+        if each.in_use or each.cached
+    ]
+
+
+def tensor_type() -> type | None:
+    """Also before PyTorch has started CUDA, as a tensor from DLPack does not start it."""
+    kind = getattr(sys.modules.get("torch"), "Tensor", None)
+    return kind if isinstance(kind, type) else None
+
+
+class Storage(NamedTuple):
+    """The device memory under a tensor."""
+
+    address: int
+    nbytes: int
+    device_id: str
+
+
+def storage_of(tensor: Any) -> Storage | None:
+    # Through the base class, so that no code of a subclass runs.
+    base = sys.modules["torch"].Tensor
+    try:
+        storage = base.untyped_storage(tensor)
+        device = storage.device
+        found = Storage(storage.data_ptr(), storage.nbytes(), f"cuda:{device.index}")
+    except RuntimeError:  # It is sparse, or a wrapper.
+        return None
+    return found if device.type == "cuda" and found.nbytes else None
+
+
+def is_parameter(tensor: Any) -> bool:
+    return isinstance(tensor, sys.modules["torch"].nn.Parameter)
 
 
 def empty_cache() -> int:
@@ -58,14 +106,14 @@ def empty_cache() -> int:
     torch = _started()
     if torch is None:
         return 0
-    before = [_usage(torch, index)[1] for index in range(torch.cuda.device_count())]
+    before = [_usage(torch, index).cached for index in range(torch.cuda.device_count())]
     if not any(before):
         return 0
     # The call empties every device's cache. It may also make a context on the current one.
     with torch.cuda.device(before.index(max(before))):
         if not torch.cuda.is_current_stream_capturing():
             torch.cuda.empty_cache()
-    return max(sum(was - _usage(torch, index)[1] for index, was in enumerate(before)), 0)
+    return max(sum(was - _usage(torch, index).cached for index, was in enumerate(before)), 0)
 
 
 class CurrentStream(NamedTuple):

@@ -5,11 +5,9 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from .._run.supervisor import UsageError
+
 _RANKS = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
-
-
-class UsageError(Exception):
-    """A mistake on the command line, found before anything starts."""
 
 
 class Output:

@@ -63,6 +63,15 @@ class LibraryPool(NamedTuple):
     device_id: str
     in_use: int
     cached: int
+    how_to_empty: str  # The call that gives the cache back.
+
+
+class DeviceState(NamedTuple):
+    """What a library knows of a device just now."""
+
+    free_bytes: int | None  # By the driver, which counts all processes.
+    room_in_pool: int | None  # What the limit of the library's own pool still allows, if it has one.
+    has_context: bool
 
 
 class Region(NamedTuple):

@@ -24,6 +24,5 @@ def admit(account: Account, nbytes: int, error: type[OutOfMemoryError]) -> None:
         trim_pools(caching_pools(account))
         if nbytes <= account.room_under_cap():
             return
-    message = explain_cap(account, nbytes)
-    ledger.note_failure(account, nbytes, message)
-    raise error(message)
+    ledger.note_failure(account, nbytes, account.run_limit())
+    raise error(explain_cap(account, nbytes))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Self
 
 from .._native.allocation import State
 from .._native.sites import printable
-from . import log
+from . import holds, log
 from .ledger import ledger
 from .origins import PACKAGE
 from .settings import switch
@@ -24,7 +24,9 @@ if TYPE_CHECKING:
     from .._native.allocation import Allocation
 
 listeners: list[Callable[[Allocation], None]] = []  # Each is told of every leak, from a finalizer.
+other_holdings: list[Callable[[], list[str]]] = []  # Each describes memory that is not on the books.
 
+_HOW_HELD = {State.OPEN: "still open", State.RETAINED: "closed, but still retained by an array or handle"}
 _MAX_LINES = 1024
 _counts: Counter[str] = Counter()
 _bytes: Counter[str] = Counter()
@@ -41,15 +43,10 @@ class Debug:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        debug(self._previous)
+        set_debugging(self._previous)
 
 
-def debug(on: bool = True) -> Debug:
-    """Turn debug mode on or off for the process, or for a ``with`` block.
-
-    Allocations record their whole stack. Buffers that a finalizer reclaims, or that are still open at
-    `release_all()` or exit, are logged to the ``devmem`` logger at WARNING, grouped by line.
-    """
+def set_debugging(on: bool) -> Debug:
     log_reclaimed()
     previous = is_debugging()
     ledger.capture_stack = _stack_capturer() if on else None
@@ -122,25 +119,33 @@ def log_reclaimed() -> None:
     _bytes.clear()
 
 
-def log_open(moment: str) -> None:
+def log_held(moment: str) -> None:
+    """One entry for each line and each way in which it holds memory, the largest first."""
     log_reclaimed()
-    groups: dict[str, list[Allocation]] = {}
+    holds.release_ended()
+    groups: dict[tuple[str, State], list[Allocation]] = {}
     for allocation in ledger.allocations():
-        if allocation.state is State.OPEN:
-            groups.setdefault(str(allocation.site), []).append(allocation)
-    for where, group in groups.items():
-        size = format_bytes(sum(allocation.nbytes for allocation in group))
+        groups.setdefault((str(allocation.site), allocation.state), []).append(allocation)
+    sizes = {key: sum(each.nbytes for each in group) for key, group in groups.items()}
+    for where, state in sorted(groups, key=lambda key: -sizes[key]):
+        group = groups[where, state]
         label = f" ({group[0].label!r})" if group[0].label else ""
-        text = f"{size} in {plural(len(group), 'buffer')}{label} allocated at {where} still open at {moment}"
-        log.warning("%s", _with_stack(text, group[0]))
+        what = f"{format_bytes(sizes[where, state])} in {plural(len(group), 'buffer')}{label}"
+        origin = f"allocated at {where}" if group[0].site.key[2] else f"from {where}"
+        log.warning(
+            "%s", _with_stack(f"{what} {origin} {_HOW_HELD.get(state, 'still held')} at {moment}", group[0])
+        )
+    for describe_rest in other_holdings:
+        for text in describe_rest():
+            log.warning("%s still held at %s", text, moment)
 
 
 @atexit.register
 def _log_open_buffers() -> None:
     if is_debugging() and not ledger.forked:
-        log_open("exit")
+        log_held("exit")
 
 
 # pytest imports devmem in every run, so a bad value must not raise here. Opening a device raises for it.
 with suppress(ValueError):
-    debug(debug_setting())
+    set_debugging(debug_setting())

@@ -6,20 +6,22 @@ import os
 import threading
 import weakref
 from collections import Counter
-from typing import TYPE_CHECKING, Any, TypeAlias
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from .._native.allocation import external_allocations
+from .._native.allocation import external_allocations, track_external
 from .._native.counters import DeviceTotals, ProcessTotals, SiteTotals
 from .._native.sites import SiteFinder
+from .._native.stacks import StackTable
 from .errors import fork_error
-from .origins import origin_of
+from .origins import origin_of, waiting_line
 from .pending_frees import PendingFrees
 from .weak import live_values
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from .._native.allocation import Allocation, TrackedPool
+    from .._native.allocation import Allocation, Keepalive, TrackedPool
     from .._native.sites import CallSite
     from .backend import DeviceInfo, Meter
     from .free_lists import QueueFreeList
@@ -30,7 +32,25 @@ KEEPALIVE_ATTRIBUTE = "_devmem_keepalive"
 _LABELS_PER_LINE = 32
 _OTHER_LABELS = "(other labels)"
 _IDLE_LINES = 1024
+_MAX_THREADS, _MAX_GAPS = 64, 10
 _NO_CAP = 1 << 62
+
+
+class Limit(NamedTuple):
+    """A limit that refused a request."""
+
+    name: str  # It follows the word "limit", and says where that is set.
+    nbytes: int
+    in_use: int
+
+
+class Misuse(NamedTuple):
+    """A call that devmem refused, as it would have used a buffer wrongly."""
+
+    fault: str
+    fix: str
+    nbytes: int
+    made_at: Line
 
 
 class LibraryPinned:
@@ -62,11 +82,13 @@ class Account(DeviceTotals):
         self.contexts: dict[object, object] = {}  # For each of devmem's, a key of its native context.
         self.seen_contexts: dict[object, object] = {}
         self.contexts_made: Counter[Line] = Counter()
-        # What `install()` has seen of the library's own pools: the most that they held, the bytes that each
+        # What tracking has seen of the library's own pools: the most that they held, the bytes that each
         # line made them fetch, and the sizes of their large blocks by address.
         self.library_peak = 0
         self.library_growth: Counter[Line] = Counter()
         self.library_blocks: dict[int, int] = {}
+        self.library_streams: set[int] = set()  # The addresses of the streams that they have served.
+        self.threads: dict[str, None] = {}  # The names of those that have allocated, under `devmem run`.
         # The large requests that are inside CuPy's pool right now. It counts them before the driver agrees.
         self.library_pending = 0
         self.library_pinned = LibraryPinned()
@@ -79,8 +101,15 @@ class Account(DeviceTotals):
         """What `devmem run --limit` still allows."""
         return self.cap - self.reserved - self.external
 
+    def run_limit(self) -> Limit:
+        return Limit("that devmem run --limit sets", self.cap, self.in_use + self.external)
+
+    def note_thread(self) -> None:
+        if len(self.threads) < _MAX_THREADS:
+            self.threads[thread_name()] = None
+
     def context_count(self) -> int:
-        """devmem's contexts, and the native ones that `install()` sees and devmem has not adopted."""
+        """devmem's contexts, and the native ones that tracking sees and devmem has not adopted."""
         ours, seen = dict(self.contexts), dict(self.seen_contexts)
         return len(ours) + len(set(seen.values()) - set(ours.values()))
 
@@ -99,6 +128,12 @@ class Account(DeviceTotals):
         if label not in rows and len(rows) >= _LABELS_PER_LINE and _prune(rows) >= _LABELS_PER_LINE:
             label = _OTHER_LABELS
         return rows.get(label) or rows.setdefault(label, SiteTotals(self, site.key, label))
+
+
+def thread_name() -> str:
+    # `current_thread()` would leave an entry behind for a thread that `threading` did not start.
+    own = threading.get_ident()
+    return next((each.name for each in threading.enumerate() if each.ident == own), f"thread {own}")
 
 
 def _prune(rows: dict[str | None, SiteTotals]) -> int:
@@ -120,7 +155,13 @@ class Ledger(ProcessTotals):
         self.opaque_holders: set[type] = set()
         # Classes of handles that only the OpenCL observer can link to an allocation, and how to ask it.
         self.handle_types: dict[type, Callable[[Any], Allocation | None]] = {}
-        self.on_failure: Callable[[Account, int, str, Line], None] | None = None
+        # Classes of objects that keep others' memory through DLPack, and how to get its address.
+        self.borrower_types: dict[type, Callable[[Any], int]] = {}
+        # Each of these two also gets the calls that it happened in, unless that was here and now.
+        self.on_failure: Callable[[Account, int, Limit | None, list[CallSite] | None], None] | None = None
+        self.on_misuse: Callable[[Misuse, list[CallSite] | None], None] | None = None
+        self.gaps: list[str] = []  # What devmem has failed to see.
+        self._before_tracking = self.sites.place("<before tracking began>")
         self._pools: weakref.WeakValueDictionary[int, TrackedPool[QueueFreeList]] = (
             weakref.WeakValueDictionary()
         )
@@ -130,10 +171,21 @@ class Ledger(ProcessTotals):
             raise fork_error()
 
     def note_failure(
-        self, account: Account, nbytes: int, message: str = "", calls: list[CallSite] | None = None
+        self, account: Account, nbytes: int, limit: Limit | None = None, calls: list[CallSite] | None = None
     ) -> None:
         if self.on_failure is not None:
-            self.on_failure(account, nbytes, message, self.sites.user(calls).key)
+            self.on_failure(account, nbytes, limit, calls)
+
+    def note_gap(self, text: str) -> None:
+        if text not in self.gaps and len(self.gaps) < _MAX_GAPS:
+            self.gaps.append(text)
+
+    def count_existing(self, account: Account, nbytes: int, address: int = 0) -> Keepalive:
+        """Count memory from before tracking began, for as long as the result lives."""
+        return track_external(account, nbytes, address, [self._before_tracking])
+
+    def new_stack_table(self) -> StackTable:
+        return StackTable(self.sites, self.peaks, self.clock, partial(waiting_line, self.sites))
 
     def allocation_under(self, value: object) -> Allocation | None:
         """For one of the `handle_types`: the allocation that it holds."""

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
     from numpy.typing import NDArray
 
-    from .backend import Device, DeviceArray, DeviceInfo, LibraryPool
+    from .backend import Device, DeviceArray, DeviceInfo, DeviceState, LibraryPool
 
 PACKAGE = "devmem._backends"
 LIBRARIES = {"cuda": "cupy", "opencl": "pyopencl"}  # In the order that the default device is looked for.
@@ -58,6 +58,12 @@ class Backend(Protocol):
 
     def library_pools(self) -> list[LibraryPool]:
         """What the library's own pools hold."""
+
+    def device_state(self, device_id: str) -> DeviceState:
+        """Asking makes no context."""
+
+    def open_accounts(self) -> None:
+        """Put the devices on the books on which the program has a context."""
 
     def clear_plan_caches(self) -> None: ...
 

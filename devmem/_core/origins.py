@@ -6,13 +6,19 @@ import functools
 import os
 import re
 import sys
+import threading
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from .._native.sites import Origin
+
+if TYPE_CHECKING:
+    from .._native.sites import CallSite, SiteFinder
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _GPU_LIBRARIES = ("cupy", "cupyx", "pyopencl")
 _INSTALLED = re.compile(r"[\\/](?:(?:site|dist)-packages|[^\\/]+\.(?:egg|whl))[\\/]")
+_WAITING = tuple(os.sep + name for name in ("threading.py", "queue.py", "selectors.py", "connection.py"))
 _FIRST_NAME = re.compile(r"^[^\s/\\,]+", re.MULTILINE)
 
 
@@ -34,6 +40,25 @@ def origin_of(file: str) -> Origin:
 def is_users_file(file: str) -> bool:
     """Whether a file is outside devmem, the standard library and installed packages."""
     return origin_of(file) is Origin.USER
+
+
+def is_waiting(calls: list[CallSite]) -> bool:
+    """Whether a thread with these calls, innermost first, is waiting for another."""
+    return calls[0].origin != Origin.USER and calls[0].key[0].endswith(_WAITING)
+
+
+def waiting_line(sites: SiteFinder, is_native: bool) -> tuple[str, int, str] | None:
+    """The user's line that is waiting while a library's own thread works, if there is one.
+
+    A wait inside a C library leaves no trace among Python's frames, so with `is_native` any line counts.
+    """
+    threads = sites.threads()
+    main = threads.pop(threading.main_thread().ident or 0, [])
+    for calls in filter(None, [main, *threads.values()]):
+        is_in_library = is_native or calls[0].origin == Origin.LIBRARY or is_waiting(calls)
+        if is_in_library and (site := sites.user(calls)).origin == Origin.USER:
+            return site.key
+    return None
 
 
 def _gpu_library_folders() -> tuple[str, ...]:

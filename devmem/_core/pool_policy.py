@@ -31,7 +31,7 @@ from .pending_frees import PendingFree
 from .queued_pool import QueuedPool
 from .queues import all_done
 from .settings import switch
-from .shortage import explain_cap, explain_shortage
+from .shortage import explain_cap, explain_shortage, limit_of
 
 if TYPE_CHECKING:
     from collections.abc import Iterable
@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from .backend import MemorySource
     from .errors import OutOfMemoryError
     from .free_lists import QueueFreeList
-    from .ledger import Account
+    from .ledger import Account, Limit
     from .pools.strategy import Strategy
 
 _BACKLOG, _MIN_BACKLOG = 3, 64 << 20
@@ -52,9 +52,9 @@ _FENCE_DELAY = 0.001  # Seconds that a fence may take to pass on a queue that is
 class _Quarantine(Protocol):
     """The sanitizer's hold on a pool's freed blocks."""
 
-    def inspect(self, allocation: Allocation) -> None: ...
+    def inspect(self, allocation: Allocation) -> bool: ...
 
-    def inspect_all(self) -> None: ...
+    def inspect_all(self) -> int: ...
 
     def empty(self) -> None: ...
 
@@ -92,12 +92,14 @@ class CachingPool(QueuedPool):
             largest = self.source.info.max_alloc_bytes
         over_limit = self._is_over_limit(nbytes)
         if not over_limit and nbytes > self.account.room_under_cap():
+            limit: Limit | None = self.account.run_limit()
             message = explain_cap(self.account, nbytes)
         else:
+            limit = limit_of(self) if over_limit else None
             message = explain_shortage(
                 self, self.account, self.source, nbytes, largest, over_limit=over_limit
             )
-        ledger.note_failure(self.account, nbytes, message)
+        ledger.note_failure(self.account, nbytes, limit)
         raise error(message)
 
     def _find_memory(self, allocation: Allocation) -> bool:

@@ -6,7 +6,7 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from .._native.sites import describe
-from .ledger import ledger
+from .ledger import Limit, ledger
 from .units import format_bytes, plural
 
 if TYPE_CHECKING:
@@ -35,10 +35,7 @@ def explain_shortage(
     if can_never_fit:
         advice = "Work on it in pieces, as devmem.batches() does."
     if over_limit:
-        guard_bytes = sum(each.extent - each.nbytes for each in pool.allocations())
-        reason = (
-            f"{format_bytes(pool.in_use - guard_bytes)} of the {format_bytes(pool.limit)} limit is in use"
-        )
+        reason = f"{format_bytes(limit_of(pool).in_use)} of the {format_bytes(pool.limit)} limit is in use"
         advice += " Pool.limit or DEVMEM_LIMIT sets the limit."
     elif nbytes > largest:
         reason = f"the largest single allocation on this {capacity} device is {format_bytes(largest)}"
@@ -64,6 +61,13 @@ def explain_shortage(
         if each.device_id == account.id
     ]
     return "\n".join([head, *_largest_holders(rows), *libraries, *pinned, advice])
+
+
+def limit_of(pool: TrackedPool[QueueFreeList]) -> Limit:
+    guard_bytes = sum(each.extent - each.nbytes for each in pool.allocations())
+    return Limit(
+        "of devmem's pool, which Pool.limit or DEVMEM_LIMIT sets", pool.limit, pool.in_use - guard_bytes
+    )
 
 
 def explain_cap(account: Account, nbytes: int) -> str:
@@ -92,8 +96,8 @@ def _largest_holders(rows: list[tuple[Line, int, int]]) -> list[str]:
     ]
 
 
-def _pinned(allocations: list[Allocation]) -> list[str]:
-    """Says how much free memory shares a segment with a buffer, and names those buffers' lines."""
+def free_beside(allocations: list[Allocation]) -> tuple[int, Counter[Line]]:
+    """The free memory that shares a segment with a buffer: in all, and by the line of that buffer."""
     members: dict[Segment, list[Allocation]] = {}
     for each in allocations:
         if (segment := each.segment) is not None:
@@ -104,6 +108,11 @@ def _pinned(allocations: list[Allocation]) -> list[str]:
         free = segment.size - sum(each.block_size for each in users)
         total += free
         by_line.update(dict.fromkeys([each.site.key for each in users], free))
+    return total, by_line
+
+
+def _pinned(allocations: list[Allocation]) -> list[str]:
+    total, by_line = free_beside(allocations)
     if not total:
         return []
     return [

@@ -17,11 +17,6 @@ if TYPE_CHECKING:
     from .._core.ledger import Account, Line
 
 _TINY_SHARE = 16
-_HOW_TO_EMPTY = {
-    "CuPy": "cupy.get_default_memory_pool().free_all_blocks()",
-    "PyOpenCL": "its free_held()",
-    pytorch.NAME: "torch.cuda.empty_cache()",
-}
 
 
 class PoolUsage(NamedTuple):
@@ -45,13 +40,6 @@ def library_pools() -> list[LibraryPool]:
     return found
 
 
-def how_to_empty(library: str) -> str:
-    cupys_pools = sys.modules.get(f"{loader.PACKAGE}.cuda.pools")
-    if library == "CuPy" and cupys_pools is not None and cupys_pools.uses_own_pool():
-        return "your_pool.free_all_blocks()"
-    return _HOW_TO_EMPTY[library]
-
-
 def by_library(account: Account, pools: list[LibraryPool]) -> dict[str, PoolUsage]:
     """Each library's share of a device."""
     usage: dict[str, PoolUsage] = {}
@@ -67,7 +55,7 @@ def total_usage(account: Account, pools: list[LibraryPool]) -> PoolUsage:
 
 
 def hooked_library(account: Account) -> str:
-    """The library whose allocations on this device `install()` sees."""
+    """The library whose allocations on this device tracking sees."""
     return "CuPy" if account.id.startswith("cuda") else "PyOpenCL"
 
 

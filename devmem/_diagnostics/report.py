@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 import threading
 import time
 from typing import TYPE_CHECKING, TextIO, cast
 
-from .._core.units import format_bytes
-from .._native.sites import printable
-from .growth import Trends
-from .snapshot import books, explained, with_untracked
+from .._backends import pytorch
+from .._core.units import format_bytes, plural
+from .._native.sites import describe, printable
+from .._tracking.switch import keep_tracking
+from .snapshot import books, explained, held_by_line, with_untracked
+from .trends import Trends
 from .untracked import Readings
 
 if TYPE_CHECKING:
@@ -24,34 +27,56 @@ _GROWING_SHOWN = 3
 
 class _Reporter:
     def __init__(self) -> None:
-        self.lock = threading.RLock()
         self.trends = Trends()
         self._readings = Readings(for_a_loop=True)
-        self._held = 0
+        self._written: Snapshot | None = None
         self._written_at = -math.inf
+        self._peak = 0  # With what only the libraries' own figures show.
 
     def step(self, label: object, interval: float) -> tuple[Snapshot, str | None, bool]:
         """The snapshot, the line if one is due, and whether anything keeps growing."""
         now, is_due = books(), time.monotonic() - self._written_at >= interval
         self._readings.update(explained(now), fresh=is_due)
-        now, untracked = with_untracked(now, self._readings.of_this_process()), self._readings.total()
         growing = self.trends.add(now, self._readings)
-        if not is_due:
-            return now, None, bool(growing)
-        change = format_bytes(now._in_use() - self._held, signed=True)
-        self._written_at, self._held = time.monotonic(), now._in_use()
-        name = "" if label is None else f" [{printable(str(label))}]"
-        rest = "" if untracked is None else f", {format_bytes(untracked)} untracked"
-        rest += " on the whole card" * bool(self._readings.whole_cards())
-        parts = [f"devmem{name}: {now._totals()}{rest}, change {change}"]
-        return (
-            now,
-            " | ".join(parts + [each.text("call") for each in growing[:_GROWING_SHOWN]]),
-            bool(growing),
-        )
+        self._peak = max(self._peak, now.peak_bytes, now._in_use())
+        line = None
+        if is_due:
+            name = "" if label is None else f" [{printable(str(label))}]"
+            parts = [f"devmem{name}: {self._figures(now)}"]
+            line = " | ".join(parts + [each.text("call") for each in growing[:_GROWING_SHOWN]])
+            self._written, self._written_at = now, time.monotonic()
+        return with_untracked(now, self._readings.of_this_process()), line, bool(growing)
+
+    def _figures(self, now: Snapshot) -> str:
+        figures = {
+            "peak": self._peak,
+            "retained": now.retained_bytes,
+            "cached": now.cached_bytes + now.library_cached_bytes,
+            "pinned": now.pinned_bytes,
+            "untracked" + " on the whole card" * bool(self._readings.whole_cards()): self._readings.on_gpus(),
+        }
+        parts = [f"{format_bytes(now._in_use())} in use{_change(self._written, now)}"]
+        parts += [f"{format_bytes(nbytes)} {name}" for name, nbytes in figures.items() if nbytes]
+        parts += [f"{plural(now.leaked_count, 'buffer')} never closed"] if now.leaked_count else []
+        return ", ".join(parts)
 
 
-_reporter = _Reporter()
+def _change(before: Snapshot | None, now: Snapshot) -> str:
+    """Since the last line: the change, and the source line that did most of it."""
+    if before is None or not (change := now._in_use() - before._in_use()):
+        return ""
+    by_line = held_by_line(now)
+    by_line.subtract(held_by_line(before))
+    sign = 1 if change > 0 else -1
+    line, nbytes = max(by_line.items(), key=lambda item: sign * item[1], default=(("", 0, ""), 0))
+    source = describe(*line).removesuffix(printable(f" in {line[2]}"))
+    if sign * (change - now._held() + before._held()) > sign * nbytes:  # It is memory that has no line.
+        source = "PyTorch's tensors" if pytorch.pools() else "the libraries' pools"
+    return f" ({format_bytes(change, signed=True)}, from {source})"
+
+
+_lock = threading.RLock()
+_reporter = functools.cache(_Reporter)
 
 
 def report(
@@ -59,15 +84,17 @@ def report(
 ) -> Snapshot:
     """Write one line of totals to `file` or stderr, and return the `Snapshot`.
 
-    Call it once per step of a loop. When a source line's memory keeps growing, the report names it, with
-    its rate and the calls left before memory runs out. `interval` is the least number of seconds between
-    lines; calls in between still count as steps. `file` may be a `logging.Logger`, which gets the line at
-    INFO, or at WARNING if something keeps growing.
+    Call it once per step of a loop. From the second line on, it names the source line that changed most.
+    When a line's memory keeps growing, it also gives the rate and the calls left before memory runs out.
+    `interval` is the least number of seconds between lines; calls in between still count as steps. `file` may
+    be a `logging.Logger`, which gets the line at INFO, or at WARNING if something keeps growing.
+    It turns tracking on, which then stays on.
     """
     if interval is not None and not interval >= 0:
         raise ValueError(f"interval must be 0 or more seconds, not {interval!r}.")
-    with _reporter.lock:
-        now, line, is_growing = _reporter.step(label, interval or 0.0)
+    keep_tracking()
+    with _lock:
+        now, line, is_growing = _reporter().step(label, interval or 0.0)
     if line is None:
         return now
     if file is None or hasattr(file, "write"):
@@ -79,5 +106,6 @@ def report(
 
 def forget_idle_lines() -> None:
     """After a teardown, lines that hold nothing start a new history."""
-    with _reporter.lock:
-        _reporter.trends.forget_idle()
+    with _lock:
+        if _reporter.cache_info().currsize:
+            _reporter().trends.forget_idle()

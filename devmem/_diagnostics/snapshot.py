@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator
 
     from .._core.backend import Meter
-    from .._core.ledger import Account
+    from .._core.ledger import Account, Line
 
 _SITES_SHOWN = 10
 _readings = Readings(for_a_loop=False)
@@ -29,7 +30,7 @@ _readings = Readings(for_a_loop=False)
 
 @dataclass(frozen=True)
 class Site:
-    """What one source line holds under one label. `live_bytes` includes what `install()` sees."""
+    """What one source line holds under one label. `live_bytes` includes the libraries' own memory."""
 
     file: str
     line: int
@@ -126,7 +127,7 @@ class Snapshot:
 
     def _totals(self) -> str:
         parts = [f"{format_bytes(self.live_bytes)} live in {plural(self.live_count, 'buffer')}"]
-        # Where `install()` sees the arrays in the libraries' pools, they are in the external figure already.
+        # Where tracking sees the arrays in the libraries' pools, they are in the external figure already.
         unseen = self._in_use() - self._held() if self.external_bytes else self.library_bytes
         figures = {
             "retained": self.retained_bytes,
@@ -153,16 +154,27 @@ class Snapshot:
         lines = [self._totals() + untracked]
         if len(self.devices) > 1:
             lines += [f"  {name}: {device._totals()}" for name, device in self.devices.items()]
-        lines += [f"  {site}" for site in self.sites[:_SITES_SHOWN]]
-        if len(self.sites) > _SITES_SHOWN:
-            lines.append(f"  and {plural(len(self.sites) - _SITES_SHOWN, 'more site')}")
-        return "\n".join(lines)
+        return "\n".join(lines + list_sites(self.sites))
 
     def __repr__(self) -> str:
         return f"<Snapshot {self._totals()}>"
 
     def _repr_html_(self) -> str:
         return render("devmem._diagnostics", "snapshot.html", snapshot=self)
+
+
+def list_sites(sites: tuple[Site, ...]) -> list[str]:
+    more = len(sites) - _SITES_SHOWN
+    return [f"  {site}" for site in sites[:_SITES_SHOWN]] + [f"  and {plural(more, 'more site')}"] * (
+        more > 0
+    )
+
+
+def held_by_line(snapshot: Snapshot) -> Counter[Line]:
+    held: Counter[Line] = Counter()
+    for site in snapshot.sites:
+        held[site.file, site.line, site.function] += site._held()
+    return held
 
 
 def merge(snapshots: Iterable[Snapshot]) -> Snapshot:
@@ -176,14 +188,14 @@ def _combine(terms: list[tuple[Snapshot, int]]) -> Snapshot:
     return Snapshot(
         **{name: sum(sign * getattr(term, name) for term, sign in terms) for name in FIGURES},
         untracked_bytes=sum(untracked) if terms and len(untracked) == len(terms) else None,
-        sites=_sum_sites((site, sign) for term, sign in terms for site in term.sites),
+        sites=sum_sites((site, sign) for term, sign in terms for site in term.sites),
         devices=_Devices(
             {n: _combine([(t.devices[n], sign) for t, sign in terms if n in t.devices]) for n in names}
         ),
     )
 
 
-def _sum_sites(terms: Iterable[tuple[Site, int]]) -> tuple[Site, ...]:
+def sum_sites(terms: Iterable[tuple[Site, int]]) -> tuple[Site, ...]:
     """One site for each line and label, largest first. Each term has a sign."""
     rows: dict[tuple[str, int, str, str | None], tuple[int, int, int]] = {}
     for site, sign in terms:
@@ -227,7 +239,7 @@ def _read(account: Account, library: PoolUsage) -> Snapshot:
         library_cached_bytes=library.cached,
         driver_allocs=reading.driver_allocs,
         context_count=account.context_count(),
-        sites=_sum_sites((site, 1) for site in sites),  # Two threads may each have made a row for one line.
+        sites=sum_sites((site, 1) for site in sites),  # Two threads may each have made a row for one line.
     )
 
 
@@ -243,7 +255,7 @@ def books() -> Snapshot:
 
 
 def snapshot() -> Snapshot:
-    """The memory held now, in total, by device and by source line. It opens no device.
+    """The memory held now, in total, by device and by source line. It opens no device and starts no tracking.
 
     Its cost grows with the number of source lines, not of buffers. Where the driver is slow to give
     `untracked_bytes`, that figure may be up to a second old.

@@ -5,6 +5,8 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING, NamedTuple
 
+from .._backends.opencl.observer import native as observer
+
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
@@ -13,6 +15,14 @@ if TYPE_CHECKING:
 _QUICK = 0.0001  # Seconds. A reading that took no longer is not worth keeping.
 _SHARE = 100  # Any other serves for this many times as long as it took,
 _MAX_AGE = 1.0  # up to this many seconds.
+
+
+def excused_bytes(meter: Meter) -> int:
+    """The part of a meter's figure that has a known cause, though it is no allocation on the books.
+
+    That is OpenCL memory that queued work still keeps, and on a CPU device the program's NumPy arrays.
+    """
+    return observer.backlog_bytes() + (observer.numpy_bytes() if meter.counts_host_memory else 0)
 
 
 class Reading(NamedTuple):
@@ -65,9 +75,14 @@ class Readings:
             if each.nbytes is not None and not each.is_whole_card
         }
 
-    def total(self) -> int | None:
-        known = [each.nbytes for each in self._latest.values() if each.nbytes is not None]
-        return sum(known) if known else None
+    def on_gpus(self) -> int:
+        """On a CPU device the figure is mostly the interpreter, and means nothing until it grows."""
+        return sum([each.nbytes or 0 for meter, each in self._latest.items() if not meter.counts_host_memory])
+
+    def unexplained(self) -> int:
+        return sum(
+            [max((each.nbytes or 0) - excused_bytes(meter), 0) for meter, each in self._latest.items()]
+        )
 
     def whole_cards(self) -> set[Meter]:
         return {meter for meter, each in self._latest.items() if each.is_whole_card}

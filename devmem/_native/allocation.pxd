@@ -151,4 +151,4 @@ cdef class RevocableHandle:
     cpdef get(self)
 
 
-cpdef Keepalive track_external(totals, size_t nbytes, size_t address=*, list calls=*)
+cpdef Keepalive track_external(totals, size_t nbytes, size_t address=*, list calls=*, long long invocation=*)

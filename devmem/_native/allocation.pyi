@@ -137,6 +137,10 @@ class RevocableHandle:
     def shared_events(self) -> list[Any]: ...
 
 def track_external(
-    totals: DeviceTotals, nbytes: int, address: int = 0, calls: list[CallSite] | None = None
+    totals: DeviceTotals,
+    nbytes: int,
+    address: int = 0,
+    calls: list[CallSite] | None = None,
+    invocation: int = 0,
 ) -> Keepalive: ...
 def external_allocations(process: ProcessTotals) -> list[Allocation]: ...

@@ -54,7 +54,7 @@ cdef inline void _put_on_the_books(Allocation allocation, Link *members, State s
     allocation._pool_link.owner = allocation._scope_link.owner = <void *>allocation
     members.append(allocation._pool_link)
     if allocation.stack_totals is not None:
-        allocation.stack_totals.add(allocation.nbytes, allocation.serial)
+        allocation.stack_totals.add(allocation.nbytes)
 
 
 @cython.final
@@ -106,8 +106,16 @@ cdef class Allocation:
         """Move it to the books of another device of its context."""
         cdef SiteTotals row = totals_for(device, self.site, self.label)
         cdef long long nbytes = self.nbytes
+        cdef StackTotals stack = self.stack_totals
+        if stack is not None and device.process.stacks is not None:
+            stack = device.process.stacks.on_device(stack, stack.site, device)
         if self.state == State.NEW or self.state == State.FREED:
             return
+        if stack is not self.stack_totals:
+            self.stack_totals.remove(nbytes, False)
+            self.stack_totals.allocations -= 1
+            self.stack_totals = stack
+            stack.add(nbytes)
         if self.state == State.EXTERNAL:
             self.totals.count_external(-1, -nbytes)
             row.count_external(1, nbytes)
@@ -410,21 +418,26 @@ cdef int _revoke(RevocableHandle revocable) except -1:
     return 0
 
 
-cpdef Keepalive track_external(totals, size_t nbytes, size_t address=0, list calls=None):
+cpdef Keepalive track_external(
+    totals, size_t nbytes, size_t address=0, list calls=None, long long invocation=0
+):
     """Count an allocation that a library made by itself, for as long as the result lives.
 
-    `calls` are those that it was made in, innermost first, if that was not here and now.
+    `calls` are those that it was made in, innermost first, if that was not here and now. `invocation` is as for
+    `StackTable.current`.
     """
     cdef ProcessTotals process = (<DeviceTotals?>totals).process
     cdef Allocation allocation = Allocation.__new__(Allocation)
     cdef StackTotals stack = None
     if process.stacks is not None:
-        stack = process.stacks.current(None, totals, calls)
+        stack = process.stacks.current(None, totals, calls, invocation)
     # The stack has the user's line already, which saves a second walk.
     cdef CallSite site = stack.site if stack is not None and stack.calls else process.sites.user(calls)
     allocation.nbytes, allocation.address, allocation.label = nbytes, address, None
     allocation.site, allocation.stack_totals = site, stack
     allocation.totals = totals_for(<DeviceTotals>totals, site, None)
+    if process.capture_stack is not None and calls is None:
+        allocation.stack = process.capture_stack()
     cdef Keepalive keepalive = allocation.keepalive()
     _put_on_the_books(allocation, &process.externals, State.EXTERNAL)
     allocation.totals.count_external(1, nbytes)

@@ -3,8 +3,9 @@ from cpython.ref cimport PyObject
 from libc.stdint cimport int64_t
 
 from .link cimport Link
+from .peaks cimport Peaks, Tally
 from .sites cimport CallSite, SiteFinder
-from .stacks cimport StackTable, StackTotals
+from .stacks cimport Clock, StackTable, StackTotals
 
 
 cdef class ProcessTotals:
@@ -17,14 +18,10 @@ cdef class ProcessTotals:
     cdef public int64_t notice_above
     cdef public object observer, capture_stack, sanitizer, cap_for
     cdef public bint pooling
-    cdef int64_t high  # The most that was in use and external together, since a gauge was last read.
-    cdef Link gauges
+    cdef readonly Peaks peaks
+    cdef readonly Clock clock
     cdef Link externals
     cdef int observe(self, StackTotals stack) except -1
-
-    cdef inline void note_peak(self) noexcept:
-        self.peak = max(self.peak, self.in_use)
-        self.high = max(self.high, self.in_use + self.external)
 
 
 cdef class DeviceTotals:
@@ -34,40 +31,49 @@ cdef class DeviceTotals:
     cdef readonly bint on_host
     cdef dict pools
     cdef Link sites
+    cdef unsigned long last_thread
+
+    cdef inline void note_rise(self) noexcept:
+        cdef int64_t total = self.process.in_use + self.process.external
+        self.peak = max(self.peak, self.in_use + self.external)
+        self.process.peak = max(self.process.peak, total)
+        self.process.peaks.after_rise(total)
 
 
 @cython.final
 @cython.no_gc
-cdef class SiteTotals:
+cdef class SiteTotals(Tally):
     cdef readonly DeviceTotals device
     cdef readonly tuple key
     cdef readonly object label
-    cdef readonly int64_t count, nbytes  # Of everything: live, retained and external.
-    cdef int64_t retained_count, retained_bytes, external_count, external_bytes
+    cdef int64_t external_count, external_bytes
     cdef public bint forgotten
     cdef Link link
 
     cdef inline void count_in_use(self, int64_t count, int64_t nbytes) noexcept:
+        self.device.process.peaks.before_change(self)
         self.count += count
         self.nbytes += nbytes
         self.device.in_use += nbytes
         self.device.process.in_use += 0 if self.device.on_host else nbytes
         if count > 0:
-            self.device.peak = max(self.device.peak, self.device.in_use)
-            self.device.process.note_peak()
+            self.device.note_rise()
 
     cdef inline void count_retained(self, int64_t count, int64_t nbytes) noexcept:
+        self.device.process.peaks.before_change(self)
         self.retained_count += count
         self.retained_bytes += nbytes
 
     cdef inline void count_external(self, int64_t count, int64_t nbytes) noexcept:
+        self.device.process.peaks.before_change(self)
         self.count += count
         self.nbytes += nbytes
         self.external_count += count
         self.external_bytes += nbytes
         self.device.external += nbytes
         self.device.process.external += nbytes
-        self.device.process.note_peak()
+        if count > 0:
+            self.device.note_rise()
 
     cdef inline bint is_for(self, PyObject *device, label) noexcept:
         # A raw pointer to the DeviceTotals spares the caller a reference count.

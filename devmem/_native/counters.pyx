@@ -3,6 +3,9 @@
 from collections import namedtuple
 
 cimport cython
+from cpython.pythread cimport PyThread_get_thread_ident
+
+from .peaks cimport Peak
 
 
 cdef extern from "Python.h":
@@ -31,7 +34,11 @@ cdef class ProcessTotals:
     """
 
     def __init__(self, SiteFinder sites not None):
-        self.sites = sites
+        self.sites, self.peaks, self.clock = sites, Peaks(), Clock()
+
+    def follow_peak(self):
+        """A `Peak` that begins now."""
+        return Peak(self.peaks, self.in_use + self.external)
 
     def stamp_queue(self, dict stamps not None, queue):
         """Give a queue the next number, in one step that no other thread can come into."""
@@ -44,6 +51,9 @@ cdef class ProcessTotals:
 
     cdef int observe(self, StackTotals stack) except -1:
         if stack is not None and self.observer is not None:
+            if (<DeviceTotals>stack.device).last_thread != <unsigned long>PyThread_get_thread_ident():
+                (<DeviceTotals>stack.device).last_thread = PyThread_get_thread_ident()
+                stack.device.note_thread()
             if stack.count >= stack.notice_at or self.in_use + self.external > self.notice_above:
                 self.observer(stack)
         return 0
@@ -62,6 +72,9 @@ cdef class DeviceTotals:
     def site_totals(self, CallSite site not None, label):
         """The row that counts an allocation. A subclass gives the same row each time."""
         return SiteTotals(self, site.key, label)
+
+    def note_thread(self):
+        """While there is an observer: this thread has allocated here, and the last to do so was another."""
 
     def read(self):
         """Every figure as it stood at one moment. Sites that hold nothing are left out."""
@@ -96,40 +109,14 @@ cdef class DeviceTotals:
 
 @cython.final
 @cython.no_gc
-cdef class SiteTotals:
-    """What one source line holds on one device under one label. Set `forgotten` to stop its reuse."""
+cdef class SiteTotals(Tally):
+    """What one source line holds on one device under one label: live, retained and external.
+
+    Set `forgotten` to stop its reuse.
+    """
 
     def __init__(self, DeviceTotals device not None, tuple key not None, label):
         self.device, self.key, self.label = device, key, label
         self.link.owner = <void *>self
         device.sites.append(self.link)
-
-
-@cython.final
-@cython.no_gc
-cdef class Gauge:
-    """The most bytes held at once (live, retained and external) between two readings."""
-
-    cdef ProcessTotals _process
-    cdef int64_t _high
-    cdef Link _link
-
-    def __init__(self, ProcessTotals process not None):
-        self._process = process
-        self._link.owner = <void *>self
-        process.gauges.append(self._link)
-        self._restart()
-
-    def read(self):
-        return self._restart()
-
-    cdef int64_t _restart(self) noexcept:
-        # Allocations raise one high-water mark for all gauges, so each takes its copy before that is reset.
-        cdef ProcessTotals process = self._process
-        cdef Link *link = process.gauges.next
-        while link != &process.gauges:
-            (<Gauge>link.owner)._high = max((<Gauge>link.owner)._high, process.high)
-            link = link.next
-        cdef int64_t high = self._high
-        self._high = process.high = process.in_use + process.external
-        return high
+        device.process.peaks.add(self)

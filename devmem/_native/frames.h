@@ -51,6 +51,14 @@ class FrameCursor {
 
     _PyInterpreterFrame *frame = nullptr;
 };
+
+// Says whether this frame was marked before. A frame takes neither attributes nor weak references, and holding
+// it would keep its variables alive. But it has a byte that Python sets to 1, and tests only for being 0.
+inline bool mark_as_seen(PyFrameObject *frame) {
+    if (frame->f_trace_lines != 1) return frame->f_trace_lines;
+    frame->f_trace_lines = 2;
+    return false;
+}
 #else
 // On a Python whose layout has not been checked, the stack looks empty. Callers that hold the GIL then use
 // the public API, and a C library's allocations have no line.
@@ -62,7 +70,13 @@ struct FrameCursor {
     bool at_end() const { return true; }
     void advance() {}
 };
+
+inline bool mark_as_seen(PyFrameObject *) { return false; }
 #endif
+
+inline bool is_resumable(void *code) {
+    return ((PyCodeObject *)code)->co_flags & (CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR);
+}
 
 inline int line_of(const FrameCursor &frame) {
     return PyCode_Addr2Line(frame.code(), int(frame.instruction() - (size_t)frame.code()->co_code_adaptive));

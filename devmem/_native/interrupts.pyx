@@ -1,4 +1,4 @@
-"""Entering and leaving ``with`` blocks in a way that Ctrl-C cannot cut in half.
+"""Entering and leaving ``with`` blocks in a way that Ctrl-C cannot cut in half, and interrupting.
 
 Python raises KeyboardInterrupt between the steps of Python code, and as a Python function begins. It never
 does so in compiled code, which is why these few steps are here.
@@ -7,6 +7,7 @@ does so in compiled code, which is why these few steps are here.
 from types import MethodType
 
 cimport cython
+from cpython.ref cimport Py_DECREF, Py_INCREF
 
 
 cdef class PendingExit:
@@ -46,3 +47,21 @@ cdef class _Finishing:
 def finishing(method):
     """Decorates a method that cleans up, and that is safe to repeat. After Ctrl-C it is called once more."""
     return _Finishing(method)
+
+
+cdef extern from "Python.h":
+    int Py_AddPendingCall(int (*function)(void *) except -1, void *argument)
+
+
+cdef int _call_pending(void *function) except -1:
+    try:
+        (<object>function)()
+    finally:
+        Py_DECREF(<object>function)
+    return 0
+
+
+def call_in_main_thread(function):
+    """Have the main thread call this between two of its instructions, as it would a signal handler."""
+    if Py_AddPendingCall(_call_pending, <void *>function) == 0:
+        Py_INCREF(function)  # The main thread cannot run meanwhile, as this one has the GIL.

@@ -28,6 +28,14 @@ cdef extern from "frames.h":
     FrameCursor own_frames()
 
 
+cdef enum:
+    SLOTS = 4096
+
+
+cdef inline size_t slot_of(size_t instruction) noexcept:
+    return instruction // 2 % SLOTS  # An instruction has two bytes.
+
+
 cpdef enum Origin:
     # Whose code a file is, from the least to the most telling.
     DEVMEM
@@ -40,7 +48,8 @@ cpdef enum Origin:
 @cython.no_gc
 cdef class CallSite:
     cdef readonly object code
-    cdef readonly int offset, origin, number
+    cdef readonly int offset, origin
+    cdef readonly object number
     cdef readonly tuple key
     cdef size_t instruction
     cdef object totals  # The SiteTotals of the last allocation made here.
@@ -58,3 +67,8 @@ cdef class SiteFinder:
     cdef CallSite site_of(self, frame)
     cdef CallSite _search(self, int wanted)
     cdef CallSite _search_frame_objects(self, int wanted)
+
+    cdef inline CallSite cached(self, size_t instruction):
+        """The site of an instruction, or None if it is not in the cache."""
+        cdef CallSite site = <CallSite>self._cache[slot_of(instruction)]
+        return site if site.instruction == instruction else None

@@ -5,16 +5,11 @@ import sys
 from contextlib import suppress
 
 cimport cython
-from cpython.pythread cimport PyThread_get_thread_ident
 
 
 cdef extern from "frames.h":
     ctypedef struct PyFrameObject
     size_t instruction_of(PyFrameObject *frame)
-
-
-cdef enum:
-    SLOTS = 4096
 
 
 def printable(str text not None):
@@ -24,11 +19,16 @@ def printable(str text not None):
     return "".join([each if each.isprintable() else each.encode("unicode_escape").decode() for each in text])
 
 
-def describe(file, line, function):
-    """Write ``file:line in function``, relative to the working directory where that is shorter."""
+def in_full(file, line, function):
+    """Write ``file:line in function``. A place with no function, such as a C library, is only its file."""
+    return printable(f"{file}:{line} in {function}" if function else file)
+
+
+def describe(file, line=0, function=""):
+    """As `in_full`, relative to the working directory where that is shorter."""
     with suppress(OSError):  # The working directory was deleted.
         file = file.removeprefix(os.getcwd() + os.sep)
-    return printable(f"{file}:{line} in {function}")
+    return in_full(file, line, function)
 
 
 @cython.final
@@ -44,10 +44,6 @@ cdef class CallSite:
         return describe(*self.key)
 
 
-cdef inline size_t _slot(size_t instruction) noexcept:
-    return instruction // 2 % SLOTS  # An instruction has two bytes.
-
-
 @cython.final
 cdef class SiteFinder:
     """`origin_of(file)` says whose code a file is."""
@@ -55,7 +51,7 @@ cdef class SiteFinder:
     def __init__(self, origin_of):
         self._origin_of = origin_of
         self._unknown = CallSite()
-        self._unknown.key = ("<unknown>", 0, "<unknown>")
+        self._unknown.key, self._unknown.number = ("<unknown>", 0, "<unknown>"), 0
         self._cache = [self._unknown] * SLOTS
         self._keys, self._numbers = [self._unknown.key], {}
 
@@ -80,6 +76,19 @@ cdef class SiteFinder:
         """A site for a line that was read earlier, and whose code is not known."""
         return self._new_site(key)
 
+    def site_in(self, frame, line):
+        """A site for a frame of a traceback, which may have gone on from that line since."""
+        code = frame.f_code
+        cdef CallSite site = self._new_site((code.co_filename, line or 0, code.co_name))
+        site.code, site.offset = code, frame.f_lasti
+        return site
+
+    def place(self, str name not None):
+        """A site that is no line of Python, such as a C library's file."""
+        cdef CallSite site = self._new_site((name, 0, ""))
+        site.origin = Origin.LIBRARY
+        return site
+
     def key_of(self, int number):
         return self._keys[number]
 
@@ -91,10 +100,9 @@ cdef class SiteFinder:
             self._keys.append(key)
         return site
 
-    def other_threads(self):
-        """The calls that each other thread is in, innermost first, by the thread's id. It keeps no frame."""
+    def threads(self):
+        """The calls that each thread is in, innermost first, by the thread's id. It keeps no frame."""
         cdef dict threads = sys._current_frames()
-        threads.pop(<unsigned long>PyThread_get_thread_ident(), None)
         for thread, frame in threads.items():
             threads[thread] = calls = []
             while frame is not None:
@@ -104,12 +112,12 @@ cdef class SiteFinder:
 
     cdef CallSite site_of(self, frame):
         cdef size_t instruction = instruction_of(<PyFrameObject *>frame)
-        cdef CallSite site = <CallSite>self._cache[_slot(instruction)]
+        cdef CallSite site = <CallSite>self._cache[slot_of(instruction)]
         if site.instruction != instruction:
             code = frame.f_code
             site = self._new_site((code.co_filename, frame.f_lineno or 0, code.co_name))
             site.code, site.offset, site.instruction = code, frame.f_lasti, instruction
-            self._cache[_slot(instruction)] = site
+            self._cache[slot_of(instruction)] = site
         return site
 
     cdef CallSite _search(self, int wanted):
@@ -117,8 +125,8 @@ cdef class SiteFinder:
         cdef CallSite site
         cdef FrameCursor frame = own_frames()
         while not frame.at_end():
-            site = <CallSite>self._cache[_slot(frame.instruction())]
-            if site.instruction != frame.instruction():
+            site = self.cached(frame.instruction())
+            if site is None:
                 break
             if site.origin >= wanted:
                 return site

@@ -1,32 +1,43 @@
 cimport cython
 from libc.stdint cimport int64_t
-from libcpp.vector cimport vector
+from libcpp.unordered_map cimport unordered_map
 
+from .history cimport History
+from .peaks cimport Peaks, Tally
 from .sites cimport CallSite, SiteFinder
 
 
-cdef enum:
-    MAX_STRETCHES = 64
-
-
-cdef struct Stretch:
-    int64_t start  # The serial number of its first allocation.
-    int64_t low_count, low_bytes, high_bytes
+cdef extern from "<atomic>":
+    cdef cppclass SharedCount "std::atomic<int64_t>":
+        int64_t load()
+        int64_t fetch_add(int64_t)
 
 
 @cython.final
 @cython.no_gc
-cdef class StackTotals:
+cdef class Clock:
+    cdef readonly int64_t steps
+    cdef SharedCount launch_count  # Any thread adds to it, also without the GIL.
+
+
+@cython.final
+@cython.no_gc
+cdef class StackTotals(Tally):
     cdef readonly tuple calls
     cdef readonly CallSite site
     cdef readonly object device
-    cdef readonly int64_t count, nbytes, most, allocations, last, stride, collected_count, collected_bytes
+    cdef readonly History history
+    cdef readonly int64_t most, allocations, collected_count, collected_bytes
+    cdef readonly int64_t first_launch, last_launch
+    cdef readonly dict waiters
     cdef public int64_t notice_at
-    cdef vector[Stretch] history
-    cdef dict callers
+    cdef Peaks peaks
+    cdef Clock clock
+    cdef int64_t invocation, made_in_invocation
+    cdef dict callers, on_other_devices
     cdef CallSite last_call
     cdef StackTotals last_caller
-    cdef void add(self, int64_t nbytes, int64_t serial) noexcept
+    cdef void add(self, int64_t nbytes) noexcept
     cdef void remove(self, int64_t nbytes, bint by_collector) noexcept
 
 
@@ -34,7 +45,16 @@ cdef class StackTotals:
 cdef class StackTable:
     cdef readonly list stacks
     cdef SiteFinder sites
+    cdef Peaks peaks
+    cdef Clock clock
+    cdef object find_waiter
     cdef StackTotals root
     cdef Py_ssize_t size
-    cdef StackTotals current(self, CallSite site, device, list calls)
+    cdef int64_t invocation_count
+    cdef unordered_map[size_t, int64_t] invocations  # By the address of the frame.
+    cdef StackTotals current(self, CallSite site, device, list calls, int64_t invocation)
+    cdef StackTotals on_device(self, StackTotals stack, CallSite site, device)
+    cdef StackTotals _from_cache(self)
+    cdef StackTotals _walk(self, list calls, int64_t *invocation)
+    cdef int64_t _invocation_of(self, frame) noexcept
     cdef StackTotals _caller(self, StackTotals stack, CallSite call, Py_ssize_t max_size)

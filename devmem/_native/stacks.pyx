@@ -1,11 +1,17 @@
-"""What each call stack holds, and the least that it held in each stretch of its allocations.
+"""What each call stack holds on each device, and its history.
 
-Growth is judged from these figures. They are exact, and depend only on the order of allocations and frees.
+The figures are exact, and depend only on the order of allocations, frees and launches.
 """
 
 cimport cython
 
-from .sites cimport Origin, calling_frame, frame_below
+from .sites cimport FrameCursor, Origin, calling_frame, frame_below, own_frames
+
+
+cdef extern from "frames.h":
+    ctypedef struct PyFrameObject
+    bint is_resumable(void *code)
+    bint mark_as_seen(PyFrameObject *frame)
 
 
 cdef enum:
@@ -13,42 +19,50 @@ cdef enum:
     MAX_LIBRARY_CALLS = 4
     MAX_STACKS = 16384  # Past this many, new stacks are told apart by their line alone.
     MAX_LINES = 2 * MAX_STACKS  # Past this many, all new stacks count as one.
+    MAX_STEP = 256  # A library's call that allocates more often than this is the program's main loop.
+    MAX_FRAMES = 4096
 
 
 @cython.final
 @cython.no_gc
-cdef class StackTotals:
+cdef class Clock:
+    """How far the program has come: the steps of all its stacks, and the kernels that it has launched."""
+
+    @property
+    def launches(self):
+        return self.launch_count.load()
+
+
+@cython.final
+@cython.no_gc
+cdef class StackTotals(Tally):
     """`calls` are those in the user's code and in libraries, innermost first. `site` is the line to name.
 
-    Each stretch covers `stride` allocations. When there are too many, neighbours merge and it doubles.
+    Each allocation is a step of `history`, except that all that a library makes in one call from the user's
+    line is one step. `first_launch` and `last_launch` are the clock's launches at its first and last step.
+    A stack with no call of the user's has `waiters`: the script's lines that were waiting for its thread,
+    each with the times that it was seen to. None stands for no line.
     The ledger's observer is told of the first allocation, and of one that brings `count` to `notice_at`.
     """
 
-    def stretches(self):
-        """For each: the serial number at its start, its lowest count and bytes, and its highest bytes."""
-        cdef vector[Stretch] copy = self.history  # Making the tuples may run a finalizer that allocates.
-        return [(each.start, each.low_count, each.low_bytes, each.high_bytes) for each in copy]
-
-    cdef void add(self, int64_t nbytes, int64_t serial) noexcept:
-        cdef int index
-        cdef Stretch *stretch
-        if self.allocations % self.stride == 0:
-            if self.history.size() == MAX_STRETCHES:
-                for index in range(MAX_STRETCHES // 2):
-                    self.history[index] = _joined(self.history[2 * index], self.history[2 * index + 1])
-                self.history.resize(MAX_STRETCHES // 2)
-                self.stride *= 2
-            self.history.push_back(Stretch(serial, self.count, self.nbytes, 0))  # Its room is reserved.
-        # Between two allocations a stack only falls, so it is lowest just before one.
-        stretch = &self.history.back()
-        stretch[0] = _joined(stretch[0], Stretch(serial, self.count, self.nbytes, self.nbytes + nbytes))
+    cdef void add(self, int64_t nbytes) noexcept:
+        self.peaks.before_change(self)
+        if not 0 < self.made_in_invocation < MAX_STEP or not self.history.steps:
+            self.clock.steps += 1
+            self.last_launch = self.clock.launch_count.load()
+            if not self.history.steps:
+                self.first_launch = self.last_launch
+            # Between two allocations a stack only falls, so it is lowest just before one.
+            self.history.add(self.clock.steps, self.count, self.nbytes)
+        self.made_in_invocation += self.invocation != 0
         self.count += 1
         self.nbytes += nbytes
+        self.history.note_high(self.nbytes)
         self.most = max(self.most, self.nbytes)
         self.allocations += 1
-        self.last = serial
 
     cdef void remove(self, int64_t nbytes, bint by_collector) noexcept:
+        self.peaks.before_change(self)
         self.count -= 1
         self.nbytes -= nbytes
         if by_collector:
@@ -56,70 +70,137 @@ cdef class StackTotals:
             self.collected_bytes += nbytes
 
 
-cdef inline Stretch _joined(Stretch a, Stretch b) noexcept:
-    return Stretch(
-        a.start, min(a.low_count, b.low_count), min(a.low_bytes, b.low_bytes), max(a.high_bytes, b.high_bytes)
-    )
-
-
 cdef StackTotals _new_stack(tuple calls):
     cdef StackTotals stack = StackTotals.__new__(StackTotals)
-    stack.calls, stack.stride, stack.notice_at, stack.callers = calls, 1, 1, {}
+    stack.calls, stack.notice_at, stack.callers, stack.history = calls, 1, {}, History()
+    cdef CallSite call
+    for call in calls:
+        if call.origin == Origin.USER:
+            return stack
+    stack.waiters = {}
     return stack
 
 
 @cython.final
 cdef class StackTable:
-    """A tree of call stacks, from the innermost call outward. `stacks` lists those that have allocated."""
+    """A tree of call stacks, from the innermost call outward. `stacks` lists those that have allocated.
 
-    def __init__(self, SiteFinder sites not None):
-        self.sites, self.stacks, self.root = sites, [], _new_stack(())
+    `find_waiter(is_native)` gives the script's line that is waiting for the allocating thread, or None.
+    `is_native` says that this thread is a C library's.
+    """
 
-    cdef StackTotals current(self, CallSite site, device, list calls):
+    def __init__(self, SiteFinder sites not None, Peaks peaks not None, Clock clock not None, find_waiter):
+        self.sites, self.peaks, self.clock, self.find_waiter = sites, peaks, clock, find_waiter
+        self.stacks, self.root = [], _new_stack(())
+
+    cdef StackTotals current(self, CallSite site, device, list calls, int64_t invocation):
         """The stack of `calls`, or else the calling thread's.
 
-        `site` is the line to name, or None for the nearest of the user's.
+        `site` is the line to name, or None for the nearest of the user's. With `calls` comes the number of
+        the C library's `invocation`, made negative, or 0 if that is not known.
         """
+        cdef StackTotals stack = self._from_cache() if calls is None else None
+        if stack is None:
+            stack = self._walk(calls, &invocation)
+        if stack.device is not device:
+            stack = self.on_device(stack, site or self.sites.user(calls), device)
+        # Looking costs some microseconds, so it is done each time that the allocations have doubled.
+        if stack.waiters is not None and not stack.allocations & (stack.allocations - 1):
+            waiter = self.find_waiter(calls is not None)
+            stack.waiters[waiter] = stack.waiters.get(waiter, 0) + 1
+        if invocation != stack.invocation:
+            stack.invocation, stack.made_in_invocation = invocation, 0
+        return stack
+
+    cdef StackTotals on_device(self, StackTotals stack, CallSite site, device):
+        """The totals of the same calls on `device`. A stack's own are those of the first device it used."""
+        cdef StackTotals first = stack
+        cdef dict others
+        if first.device is not None and first.device is not device:
+            others = {first.device: first}  # Making it can let another thread in, so the test comes after.
+            if first.on_other_devices is None:
+                first.on_other_devices = others
+            others = first.on_other_devices
+            stack = others.get(device) or others.setdefault(device, _new_stack(first.calls))
+            stack.on_other_devices = others
+        if stack.device is None:
+            stack.site, stack.device, stack.peaks, stack.clock = site, device, self.peaks, self.clock
+            self.peaks.add(stack)
+            self.stacks.append(stack)
+        return stack
+
+    cdef StackTotals _from_cache(self):
+        """The usual case, without frame objects: all calls are known, and no library is allocating."""
+        cdef StackTotals stack = self.root
+        cdef CallSite call
+        cdef int user_calls = 0, library_calls = 0
+        cdef FrameCursor frame = own_frames()
+        while stack is not None and user_calls < MAX_USER_CALLS and not frame.at_end():
+            call = self.sites.cached(frame.instruction())
+            if call is None or (call.origin == Origin.LIBRARY and not user_calls):
+                return None
+            if _counts(call, &user_calls, &library_calls):
+                stack = self._caller(stack, call, MAX_STACKS)
+            frame.advance()
+        return stack if user_calls else None
+
+    cdef StackTotals _walk(self, list calls, int64_t *invocation):
         cdef StackTotals stack = self.root
         cdef CallSite call
         cdef int user_calls = 0, library_calls = 0, depth = 0
         frame = calling_frame() if calls is None else None
+        entry = None  # The library's frame that the user's line called.
         while stack is not None and user_calls < MAX_USER_CALLS:
             if frame is not None:
-                call, frame = self.sites.site_of(frame), frame_below(frame)
+                call = self.sites.site_of(frame)
+                # A generator keeps one frame for all the steps of the loop that reads it.
+                if call.origin == Origin.LIBRARY and not user_calls and not is_resumable(<void *>call.code):
+                    entry = frame
+                frame = frame_below(frame)
             elif calls is not None and depth < len(calls):
                 call, depth = calls[depth], depth + 1
             else:
                 break
-            if call.origin == Origin.USER or (
-                call.origin == Origin.LIBRARY and library_calls < MAX_LIBRARY_CALLS
-            ):
-                user_calls += call.origin == Origin.USER
-                library_calls += call.origin == Origin.LIBRARY
+            if _counts(call, &user_calls, &library_calls):
                 stack = self._caller(stack, call, MAX_STACKS)
+        if entry is not None and user_calls:
+            invocation[0] = self._invocation_of(entry)
         if stack is None or stack is self.root:
             stack = self._caller(self.root, self.sites.user(calls), MAX_LINES) or self.root
-        if stack.site is None:
-            site = site or self.sites.user(calls)
-            stack.history.reserve(MAX_STRETCHES)
-            if stack.site is None:  # Finding the site can let another thread in.
-                stack.site = site
-                self.stacks.append(stack)
-        if stack.device is not device:
-            stack.device = device
         return stack
+
+    cdef int64_t _invocation_of(self, frame) noexcept:
+        """A number for a running call. A later call's frame often has the same address, but not the mark."""
+        cdef size_t address = <size_t><void *>frame
+        if not mark_as_seen(<PyFrameObject *>frame) or not self.invocations.count(address):
+            if self.invocations.size() >= MAX_FRAMES:
+                self.invocations.clear()
+            self.invocation_count += 1
+            self.invocations[address] = self.invocation_count
+        return self.invocations[address]
 
     cdef StackTotals _caller(self, StackTotals stack, CallSite call, Py_ssize_t max_size):
         """`stack` with one more caller. None if that would be new, and the table has `max_size` already."""
         if stack.last_call is call:
             return stack.last_caller
-        cdef StackTotals longer = stack.callers.get(call.key)
+        cdef StackTotals longer = stack.callers.get(call.number)
         if longer is None:
             if self.size >= max_size:
                 return None
             self.size += 1
-            longer = stack.callers.setdefault(call.key, _new_stack((*stack.calls, call)))
+            longer = stack.callers.setdefault(call.number, _new_stack((*stack.calls, call)))
         previous = stack.last_call  # Dropping it can run Python, so that waits until both are set.
         stack.last_caller, stack.last_call = longer, call
         del previous
         return longer
+
+
+cdef inline bint _counts(CallSite call, int *user_calls, int *library_calls) noexcept:
+    """Whether a call is one of those that tell stacks apart. If so, it is counted."""
+    if call.origin == Origin.USER:
+        user_calls[0] += 1
+    elif call.origin == Origin.LIBRARY and library_calls[0] < MAX_LIBRARY_CALLS:
+        library_calls[0] += 1
+    else:
+        return False
+    return True

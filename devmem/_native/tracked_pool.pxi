@@ -97,7 +97,7 @@ cdef class TrackedPool(BlockPool):
             self._set_queue(allocation, queue, queue is None)
         allocation.totals = totals_for(self.totals, site, label)
         if self.process.stacks is not None:
-            allocation.stack_totals = self.process.stacks.current(site, self.totals, None)
+            allocation.stack_totals = self.process.stacks.current(site, self.totals, None, 0)
         if self.process.capture_stack is not None:
             allocation.stack = self.process.capture_stack()
         return allocation

@@ -6,6 +6,8 @@ from cupy import fft as fft
 from cupy.cuda.memory import MemoryPointer, MemoryPool
 from cupy.cuda.pinned_memory import PinnedMemoryPool
 
+_core: Any
+
 class ndarray:
     def __new__(cls, *args: Any, **kwargs: Any) -> ndarray: ...
     def __init__(self, *args: Any, **kwargs: Any) -> None: ...

@@ -19,7 +19,7 @@ import numpy as np
 import psutil
 
 import devmem
-from devmem._reports.recording import Recording
+from devmem._run.collect.recording import Recording
 from tests import standin
 from tests.rigs import RIGS
 from tests.support import KiB, MiB

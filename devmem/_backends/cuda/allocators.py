@@ -1,7 +1,7 @@
 """Stands in front of whichever allocator CuPy uses, so that CuPy never runs out while devmem only caches.
 
 A `MemoryPool` needs nothing in front of it: see `starvation.pyx`. Any other allocator gets a second try after
-the caches were emptied. `install()` puts its own watcher in front of them all.
+the caches were emptied. Tracking puts its own watcher in front of them all.
 """
 
 from __future__ import annotations
@@ -70,10 +70,6 @@ def set_watcher(watch: Callable[[Allocate, Allocate], Watcher] | None) -> None:
     with _lock:
         _watch = watch
         _update()
-
-
-def is_in_using_allocator() -> bool:
-    return memory._get_thread_local_allocator() is not None
 
 
 def _update() -> None:

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 import cupy
 from cupy.cuda import runtime
 
-from ..._core.backend import DeviceArray, Region
+from ..._core.backend import DeviceArray, DeviceState, Region
 from ..._core.errors import NoDeviceError
 from .. import pytorch
 from . import graphs, pools, watching
 from .device import CudaDevice
-from .driver import devices_in_use, on_device
+from .driver import BesideCaptures, devices_in_use, on_device
 from .listing import describe
 from .pointer import PoolMemory
 from .stream import is_stream, stream_at, stream_for
@@ -90,6 +90,19 @@ def _tensor(tensor: Any, dtype: np.dtype[Any], index: int) -> DeviceArray:
     queue = stream_at(stream.address, index)
     region = Region("cuda", queue, cupy.cuda.MemoryPointer(memory, 0), 0, nbytes, None)
     return DeviceArray(region, tuple(tensor.shape), dtype)
+
+
+def device_state(device_id: str) -> DeviceState:
+    index = int(device_id.partition(":")[2])
+    if index not in devices_in_use():
+        return DeviceState(None, None, False)
+    with on_device(index), BesideCaptures():
+        return DeviceState(runtime.memGetInfo()[0], pools.room_under_limit(), True)
+
+
+def open_accounts() -> None:
+    for index in devices_in_use():
+        pools.account_of(index)
 
 
 def trim_caches() -> int:

@@ -1,4 +1,4 @@
-"""For `install()`: counts CuPy's allocations, and serves or refuses them where a flag asks for that."""
+"""For tracking: counts CuPy's allocations, and serves or refuses them where a flag asks for that."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from cupy.cuda import runtime
 
 from ..._core import cap
 from ..._core.errors import CaptureError
-from ..._core.ledger import Account, ledger
+from ..._core.ledger import Account, Limit, ledger
 from ..._core.pool import registry
 from ..._core.pool_policy import caching_pools, trim_pools
 from ..._native.allocation import State
@@ -21,6 +21,8 @@ from ..._native.allocator import Allocator
 from ..patching import patch_compiled
 from . import allocators, graphs, pools
 from .device import AllocatorOutOfMemoryError
+from .existing import count_existing
+from .launches import count_launches
 from .pointer import Watcher
 from .starvation import is_cupys_shortage
 
@@ -30,7 +32,8 @@ if TYPE_CHECKING:
 
     from cupy.cuda import MemoryPool
 
-_MAX_BLOCKS = 256
+_MAX_BLOCKS, _MAX_STREAMS = 256, 4096
+_LIMIT = "of CuPy's pool, which set_limit() or CUPY_GPU_MEMORY_LIMIT sets"
 _NO_POOL = getattr(cupy.cuda.memory, "_malloc", None)  # What `set_allocator(None)` sets.
 
 
@@ -71,9 +74,21 @@ class _Tracker:
                 pools.empty(pool, runtime.getDevice())
         return None
 
-    def failed(self, nbytes: int, error: Exception) -> None:
-        if is_cupys_shortage(error) and (account := self.account(cupy.cuda.Device().id)):
-            ledger.note_failure(account, nbytes)
+    def failed(self, pool: MemoryPool | None, nbytes: int, error: Exception) -> None:
+        if ledger.on_failure is None or not is_cupys_shortage(error):
+            return
+        if account := self.account(cupy.cuda.Device().id):
+            limit = pools.limit_of(pool)
+            is_over_limit = pool is not None and limit and pool.total_bytes() + nbytes > limit
+            pools.track_all()
+            ledger.note_failure(
+                account, nbytes, Limit(_LIMIT, limit, pool.used_bytes()) if pool and is_over_limit else None
+            )
+
+    def note_stream(self, account: Account) -> None:
+        """A pool has given out memory that it has not given out lately. It keeps a cache for each stream."""
+        if len(account.library_streams) < _MAX_STREAMS:
+            account.library_streams.add(cupy.cuda.get_current_stream().ptr)
 
     def fetched(self, account: Account, address: int, nbytes: int, pool_bytes: int) -> None:
         """A pool has taken a large block from the driver."""
@@ -115,7 +130,7 @@ def _check_limit(account: Account, pool: MemoryPool, nbytes: int) -> None:
         used = pool.used_bytes() + sum([each.nbytes for each in everything if each.state is State.HELD])
         if used + nbytes <= limit:
             return
-    ledger.note_failure(account, nbytes)
+    ledger.note_failure(account, nbytes, Limit(_LIMIT, limit, used))
     raise cupy.cuda.memory.OutOfMemoryError(nbytes, used, limit)
 
 
@@ -145,12 +160,14 @@ def _gives_plain_memory(allocator: Callable[[int], Any], pool: MemoryPool | None
 
 def hook(undo: ExitStack) -> list[str]:
     """Hook CuPy, and return what the hooks fail to see."""
-    if allocators.is_in_using_allocator():
-        return ["CuPy's arrays, as install() was called inside cupy.cuda.using_allocator()"]
     tracker = _Tracker()
     ledger.opaque_holders.add(cupy.cuda.memory.PooledMemory)
     undo.callback(tracker.stop)
     allocators.set_watcher(tracker.watch)
+    ledger.borrower_types[cupy._core.dlpack.DLPackMemory] = lambda memory: memory.ptr
+    count_launches(ledger.clock)
+    undo.callback(count_launches, None)
+    count_existing()
     kind = cupy.cuda.MemoryPool
     patch_compiled(undo, kind, "free_all_blocks", _also_trimming(kind.free_all_blocks))
     return []

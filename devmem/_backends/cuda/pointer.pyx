@@ -37,6 +37,10 @@ class WatchedMemory(BaseMemory):
         return getattr(object.__getattribute__(self, "real"), name)
 
 
+cdef enum:
+    RECENT = 1021
+
+
 cdef ProcessTotals process = _books.ledger
 cdef str TAG = _books.KEEPALIVE_ATTRIBUTE
 cdef object LARGE = 1 << 20
@@ -89,6 +93,7 @@ cdef class Watcher:
     cdef object _allocate, _tracker, _pool
     cdef dict _accounts
     cdef bint _can_tag
+    cdef size_t _addresses[RECENT]  # Those that it gave out lately, each in a slot that the address picks.
 
     def __init__(self, inner, allocate, pool, tracker):
         self._allocate = allocate
@@ -97,6 +102,7 @@ cdef class Watcher:
         self._can_tag = type(pool) is MemoryPool and PooledMemory.__dictoffset__ != 0
 
     def __call__(self, size):
+        cdef size_t address
         if process.pooling or process.sanitizer is not None or process.cap_for is not None:
             if (pointer := self._tracker.intercept(self.inner, self._pool, size)) is not None:
                 return pointer
@@ -104,7 +110,7 @@ cdef class Watcher:
             is_large = self._pool is not None and size >= LARGE
             pointer = self._ask_pool(size) if is_large else self._allocate(size)
         except Exception as error:
-            self._tracker.failed(size, error)
+            self._tracker.failed(self._pool, size, error)
             raise
         if not size:
             return pointer
@@ -115,6 +121,9 @@ cdef class Watcher:
         account = self._accounts.get(device) or self._tracker.account(device)
         if account is None:  # The hooks were undone.
             return pointer
+        if self._addresses[address % RECENT] != address and self._pool is not None:
+            self._addresses[address % RECENT] = address
+            self._tracker.note_stream(account)
         keepalive = track_external(account, size, address)
         if self._can_tag:
             setattr(real, TAG, keepalive)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import weakref
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +9,7 @@ import cupy
 from cupy.cuda import runtime
 
 from ..._core.backend import LibraryPool
+from ..._core.heap import instances
 from ..._core.ledger import ledger
 from ..._core.weak import dropped_keys
 from .. import pytorch
@@ -20,10 +20,10 @@ from .listing import describe, meter
 if TYPE_CHECKING:
     from ..._core.ledger import Account
 
-# CuPy's own function, as `install()` replaces it with one that may empty devmem's cache too.
+# CuPy's own function, as tracking replaces it with one that may empty devmem's cache too.
 _free_all_blocks = cupy.cuda.MemoryPool.free_all_blocks
 # CuPy's pools take no weak reference, and a strong one delays the return of a dropped pool's cache. So devmem
-# keeps the program's pools only under `install()`, whose reports need them, and only until they are dropped.
+# keeps the program's pools only while it tracks, as reports need them, and only until they are dropped.
 tracked: dict[int, Any] = {}
 _has_met_others = False  # Whether it is worth searching Python's objects for pools.
 
@@ -42,8 +42,19 @@ def note_pool(allocator: object) -> Any:
     return pool
 
 
-def uses_own_pool() -> bool:
-    return any(pool is not cupy.get_default_memory_pool() for pool in _known_pools())
+def room_under_limit() -> int | None:
+    """What the pool that serves the current device's arrays may still give out, if it has a limit."""
+    rooms = [limit - pool.used_bytes() for pool in _known_pools() if (limit := limit_of(pool))]
+    return min(rooms, default=None)
+
+
+def limit_of(pool: Any) -> int:
+    return int(pool.get_limit()) if hasattr(pool, "get_limit") else 0
+
+
+def track_all() -> None:
+    """Also count the pools that have never been CuPy's allocator."""
+    tracked.update({id(each): each for each in _all_pools()})
 
 
 def forget_dropped() -> None:
@@ -58,8 +69,7 @@ def _known_pools() -> set[Any]:
 
 
 def _all_pools() -> set[Any]:
-    kinds = (cupy.cuda.MemoryPool, cupy.cuda.MemoryAsyncPool)
-    return {each for each in gc.get_objects() if issubclass(type(each), kinds)}
+    return set(instances(cupy.cuda.MemoryPool, cupy.cuda.MemoryAsyncPool))
 
 
 def library_pools() -> list[LibraryPool]:
@@ -71,8 +81,15 @@ def library_pools() -> list[LibraryPool]:
                 account = account_of(index)
                 used, cached = _usage(pools, account)
                 if used or cached:
-                    usage.append(LibraryPool("CuPy", account.id, used, cached))
+                    usage.append(LibraryPool("CuPy", account.id, used, cached, _how_to_empty(pools)))
     return usage
+
+
+def _how_to_empty(pools: set[Any]) -> str:
+    is_default = (
+        len(pools) == 1 or max(pools, key=lambda pool: pool.free_bytes()) is cupy.get_default_memory_pool()
+    )
+    return f"{'cupy.get_default_memory_pool()' if is_default else 'your_pool'}.free_all_blocks()"
 
 
 def _usage(pools: set[Any], account: Account) -> tuple[int, int]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyopencl as cl
 
+from ..._core.backend import DeviceState
 from ..._core.errors import NoDeviceError
 from . import adoption, array, pools, watching
 from .device import OpenCLDevice
@@ -80,6 +81,14 @@ def open(key: Any, native: Any) -> OpenCLDevice:
 
 def aliases(device: OpenCLDevice) -> list[Hashable]:
     return [key_of(device.handle), key_of(device.queue().handle)]
+
+
+def device_state(device_id: str) -> DeviceState:
+    return DeviceState(None, None, False)  # OpenCL tells none of it.
+
+
+def open_accounts() -> None:
+    pass  # Making a context has done it.
 
 
 def trim_caches() -> int:

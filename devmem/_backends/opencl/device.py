@@ -23,7 +23,7 @@ from .listing import describe, meter
 from .observer import native
 from .pinned import MappedSegment
 from .queue import OpenCLQueue, SeenCommand
-from .watching import AllocatorOutOfMemoryError
+from .watching import AllocatorOutOfMemoryError, buffer_at
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -141,7 +141,7 @@ class OpenCLDevice(Device):
         whole = native.as_devmem(cl.Buffer, context, cl.mem_flags.READ_WRITE, nbytes)
         # Drivers allocate at first use, where a failure can be a crash.
         cl.enqueue_copy(queue, whole, np.zeros(1, np.uint8))
-        return native.ObservedMemory(whole, cl.Buffer.from_int_ptr, context, self._shared_device)
+        return native.ObservedMemory(whole, buffer_at, context, self._shared_device)
 
     def allocate_pinned(self, nbytes: int) -> MappedSegment | None:
         return self._unless_full(MappedSegment, nbytes)

@@ -1,6 +1,5 @@
 """The handles that arrays get, and how devmem's own arrays reach them. It runs for every array."""
 
-import pyopencl as cl
 import pyopencl.array
 
 cimport cython
@@ -11,12 +10,12 @@ from ..._native.sites cimport FrameCursor, calling_frame, own_frames
 from .observer.native cimport ObservedMemory
 
 from .observer.native import allow_sub_buffers
+from .watching import buffer_at
 
 
 cdef enum:
     MAX_PARTS = 1024
 
-cdef object from_address = cl.Buffer.from_int_ptr
 cdef object CONSTRUCTOR = pyopencl.array.Array.__init__.__code__
 
 
@@ -74,7 +73,7 @@ def data_of(shared, size_t offset, size_t nbytes):
         memory.parts[offset, nbytes] = source
         if len(memory.parts) > MAX_PARTS:
             memory.parts.pop(next(iter(memory.parts)), None)
-    handle = from_address(source.int_ptr)
+    handle = buffer_at(source.int_ptr)
     if not allocation.pool.is_observed:
         handle._devmem_keepalive = memory.keepalive
     return handle

@@ -1,4 +1,4 @@
-"""For `install()`. What the observer cannot see of PyOpenCL: its arrays, and the hits in its pools."""
+"""For tracking. What the observer cannot see of PyOpenCL: its arrays, and the hits in its pools."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from ..._native.allocation import track_external
 from ..patching import patch
 from . import diversion, pools, watching
 from .device import FULL
+from .existing import count_existing
 from .listing import account_of, all_devices
 from .observer import native
 from .watching import AllocatorOutOfMemoryError
@@ -109,6 +110,16 @@ def _ending_its_count(original: Callable[..., Any]) -> Callable[..., Any]:
     return release
 
 
+def _expecting_a_new_object(original: Callable[..., Any]) -> Any:
+    """Code that the observer cannot see may have made the object, at the address of a freed one."""
+
+    def from_int_ptr(int_ptr_value: int, retain: bool = True) -> Any:
+        native.expect_a_new_object(int_ptr_value)
+        return original(int_ptr_value, retain)
+
+    return staticmethod(from_int_ptr)
+
+
 def hook(undo: ExitStack) -> list[str]:
     """Hook PyOpenCL, and return what the hooks fail to see."""
     if not watching.start():
@@ -123,10 +134,11 @@ def hook(undo: ExitStack) -> list[str]:
     undo.callback(native.intercept_with, None)
     undo.callback(pools.forget_all)
     wrap(pyopencl.array.Array, "__init__", array_constructor, hooks)
+    patch(undo, cl.MemoryObject, "from_int_ptr", _expecting_a_new_object(cl.MemoryObject.from_int_ptr))
     for pool, (giving, memory, taking) in _POOLS.items():
         if hasattr(pyopencl.tools, pool):  # SVM needs OpenCL 2.
             for method in giving:
                 wrap(getattr(pyopencl.tools, pool), method, pool_method, hooks, pools.known)
             for method in taking:
                 wrap(getattr(pyopencl.tools, memory), method, _ending_its_count)
-    return []
+    return count_existing()

@@ -1,4 +1,4 @@
-"""What the PyOpenCL pools that `install()` has met hold."""
+"""What the PyOpenCL pools that tracking has met hold."""
 
 from __future__ import annotations
 
@@ -41,6 +41,12 @@ def forget_all() -> None:
 def library_pools() -> list[LibraryPool]:
     forget_dropped()
     return [
-        LibraryPool("PyOpenCL", account.id, pool.active_bytes, max(pool.managed_bytes - pool.active_bytes, 0))
+        LibraryPool(
+            "PyOpenCL",
+            account.id,
+            pool.active_bytes,
+            max(pool.managed_bytes - pool.active_bytes, 0),
+            "your_pool.free_held()",
+        )
         for pool, account in list(known.values())
     ]

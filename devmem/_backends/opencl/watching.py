@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import gc
 import warnings
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +10,7 @@ import pyopencl as cl
 
 from ..._core import log
 from ..._core.errors import DevmemError, OutOfMemoryError, ReleasedError
+from ..._core.heap import instances
 from ..._core.ledger import ledger
 from .listing import all_devices
 from .observer import books, devices, native
@@ -18,6 +18,7 @@ from .observer import books, devices, native
 if TYPE_CHECKING:
     from ..._native.allocation import Allocation
 
+buffer_at = cl.Buffer.from_int_ptr  # PyOpenCL's own, which tracking later wraps.
 _filters: list[object] = [None]
 
 
@@ -45,9 +46,9 @@ class FreedBufferError(_Explained, ReleasedError, cl.LogicError):
 
 
 class WrongContextError(_Explained, DevmemError, cl.LogicError):
-    """A kernel's argument is in another context."""
+    """A command's buffer is in another context than its queue."""
 
-    routine = "clEnqueueNDRangeKernel"
+    routine = "enqueue"
     code = cl.status_code.INVALID_CONTEXT
 
 
@@ -55,9 +56,14 @@ def _new_error(kind: type[cl.Error], *args: object) -> BaseException:
     """A hook can give PyOpenCL only a status code. This runs when PyOpenCL makes its error from that."""
     if (raised := native.take_error()) is not None:
         return raised
-    if (refusal := native.take_last_refusal()) is not None:
-        explained = WrongContextError if refusal[0] == books.INVALID_CONTEXT else FreedBufferError
-        return explained(books.refusal_text(*refusal))
+    if (fields := native.take_last_refusal()) is not None:
+        refusal = books.Refusal(*fields)
+        error = (WrongContextError if refusal.misuse == books.OTHER_CONTEXT else FreedBufferError)(
+            str(refusal)
+        )
+        if args and hasattr(args[0], "routine"):  # The driver's record.
+            error.routine = args[0].routine()
+        return error
     return Exception.__new__(kind, *args)
 
 
@@ -103,11 +109,6 @@ def _address_of(found: Any, attribute: str) -> int:
         return 0
 
 
-def existing(*kinds: type) -> list[Any]:
-    """The program's objects of these classes, roughly oldest first. It looks through the whole heap."""
-    found = []
-    for generation in (2, 1, 0):
-        objects = gc.get_objects(generation)
-        wanted = {kind for kind in set(map(type, objects)) if issubclass(kind, kinds)}
-        found += [each for each in objects if type(each) in wanted] if wanted else []
-    return [each for each in found if _address_of(each, "int_ptr")]
+def existing(*kinds: type, attribute: str = "int_ptr") -> list[Any]:
+    """The program's usable objects of these classes, roughly oldest first."""
+    return [each for each in instances(*kinds) if _address_of(each, attribute)]

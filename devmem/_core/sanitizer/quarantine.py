@@ -82,9 +82,9 @@ class Quarantine:
         self._pool = pool
         self._device = device
 
-    def inspect(self, allocation: Allocation, *, is_awaited: bool = True) -> None:
-        """Check the guards of an allocation that is not freed."""
-        queues = ordering.queues_of(allocation)
+    def inspect(self, allocation: Allocation, *, is_awaited: bool = True) -> bool:
+        """Check the guards of an allocation that is not freed. Says whether it could."""
+        queues, was_read = ordering.queues_of(allocation), False
         with _claimed(allocation) as guards:
             if (
                 guards
@@ -92,8 +92,10 @@ class Quarantine:
                 and self._device.finish_unless_stuck(self._pool.fences_for(allocation, queues))
             ):
                 guards.inspect(allocation, is_awaited=is_awaited)
+                was_read = True
         if guards and allocation in self._pool.quarantined:  # Another thread freed it, and found it claimed.
             self.admit(allocation, False)
+        return was_read
 
     def admit(self, allocation: Allocation, is_awaited: bool) -> None:
         """An allocation was freed. `is_awaited` says that a close did it, which will raise any damage."""
@@ -165,12 +167,15 @@ class Quarantine:
         with suppress(Exception):
             self._device.finish_unless_stuck([Fence(each) for each in dict.fromkeys(queues)])
 
-    def inspect_all(self) -> None:
+    def inspect_all(self) -> int:
+        """Returns how many allocations' guards it could not read."""
         self._wait_for_late_writes()
-        for allocation in self._pool.allocations():
-            self.inspect(allocation, is_awaited=False)
+        guarded = [each for each in self._pool.allocations() if each.guards is not None]
+        unread = sum([not self.inspect(each, is_awaited=False) for each in guarded])
         for allocation in list(self._pool.quarantined):
             self._look_again(allocation, inspect_sealed=True)
+            unread += (guards := guards_of(allocation)) is not None and not guards.is_sealed
+        return unread
 
     def empty(self) -> None:
         if self._pool.quarantined:

@@ -23,7 +23,7 @@ class Sanitize:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        sanitize(self._previous)
+        set_sanitizing(self._previous)
         try:
             check_everything()
         except CorruptionError as corruption:
@@ -32,13 +32,7 @@ class Sanitize:
             error.add_note(f"The sanitizer also found: {corruption}")
 
 
-def sanitize(on: bool = True) -> Sanitize:
-    """Turn the sanitizer on or off for the process, or for a ``with`` block.
-
-    New device memory is filled with 0xFF and gets guard bytes, and freed memory waits in a quarantine.
-    A write to a guard raises `CorruptionError` by the buffer's next `get()` or `close()`. Other damage raises
-    at the end of the block, or in `release_all()`. Under `install()` it covers the libraries' own memory too.
-    """
+def set_sanitizing(on: bool) -> Sanitize:
     previous = ledger.sanitizer is not None
     ledger.sanitizer = quarantine.serve if on else None
     return Sanitize(previous)
@@ -48,10 +42,10 @@ def sanitize_setting() -> bool:
     return switch("DEVMEM_SANITIZE", False)
 
 
-def inspect_everything() -> None:
-    for pool in [] if ledger.forked else caching_pools():
-        if pool.quarantine is not None:
-            pool.quarantine.inspect_all()
+def inspect_everything() -> int:
+    """Returns how many allocations' guards it could not read, as their work was stuck."""
+    pools = [] if ledger.forked else caching_pools()
+    return sum([pool.quarantine.inspect_all() for pool in pools if pool.quarantine is not None])
 
 
 def check_everything() -> None:
@@ -68,4 +62,4 @@ def _log_at_exit() -> None:
 
 # pytest imports devmem in every run, so a bad value must not raise here. Opening a device raises for it.
 with suppress(ValueError):
-    sanitize(sanitize_setting())
+    set_sanitizing(sanitize_setting())

@@ -7,7 +7,8 @@ each other:
 - `api.h`, `lock.h`, `work.h`, `records.h`: what it knows.
 - `notices.h`: how Python hears of it.
 - `ordering.h`: the waits that a command gets.
-- `holders.h`, `lookalike.h`, `copies.h`, `kernels.h`, `contexts.h`: the hooks.
+- `holders.h`, `tracking.h`, `lookalike.h`, `copies.h`, `kernels.h`, `contexts.h`: the hooks.
+- `host_arrays.h`: a count of NumPy's memory, for a CPU device.
 - `hooks.h`, `attach.h`, `attach_elf.h`: how a library's calls come to reach them.
 - `pool.h`: what devmem's pool asks.
 """

@@ -58,6 +58,7 @@ enum : cl_uint {
     CL_MEM_FLAGS = 0x1101,
     CL_MEM_SIZE = 0x1102,
     CL_MEM_REFERENCE_COUNT = 0x1105,
+    CL_MEM_CONTEXT = 0x1106,
     CL_MEM_ASSOCIATED_MEMOBJECT = 0x1107,
     CL_MEM_OFFSET = 0x1108,
     CL_IMAGE_ELEMENT_SIZE = 0x1111,
@@ -116,6 +117,14 @@ using SVMFreeCallback = void (*)(cl_queue, cl_uint, void **, void *);
     X(cl_mem, clCreateImage2D, cl_context, cl_flags, const void *, size_t, size_t, size_t, void *, cl_int *) \
     X(cl_mem, clCreateImage3D, cl_context, cl_flags, const void *, size_t, size_t, size_t, size_t, size_t,   \
       void *, cl_int *)                                                                                      \
+    X(cl_mem, clCreatePipe, cl_context, cl_flags, cl_uint, cl_uint, const intptr_t *, cl_int *)              \
+    X(cl_mem, clCreateFromGLBuffer, cl_context, cl_flags, cl_uint, cl_int *)                                 \
+    X(cl_mem, clCreateFromGLRenderbuffer, cl_context, cl_flags, cl_uint, cl_int *)                           \
+    X(cl_mem, clCreateFromGLTexture, cl_context, cl_flags, cl_uint, cl_int, cl_uint, cl_int *)               \
+    X(cl_mem, clCreateFromGLTexture2D, cl_context, cl_flags, cl_uint, cl_int, cl_uint, cl_int *)             \
+    X(cl_mem, clCreateFromGLTexture3D, cl_context, cl_flags, cl_uint, cl_int, cl_uint, cl_int *)             \
+    X(void *, clGetExtensionFunctionAddress, const char *)                                                   \
+    X(void *, clGetExtensionFunctionAddressForPlatform, cl_platform, const char *)                           \
     X(cl_int, clRetainMemObject, cl_mem)                                                                     \
     X(cl_int, clReleaseMemObject, cl_mem)                                                                    \
     X(cl_int, clGetMemObjectInfo, cl_mem, cl_uint, ANSWER)                                                   \
@@ -182,6 +191,7 @@ struct Api {
     // PyOpenCL creates and releases objects with the GIL held, at points where Python code may run. That is
     // not known of any other library.
     bool is_pyopencl = false;
+    std::string library;  // The file of the C library that calls through these. Empty if that is not known.
 };
 
 // The answer to a query of a fixed size, or zero if the driver gives none.

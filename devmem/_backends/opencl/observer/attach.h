@@ -3,6 +3,7 @@
 #pragma once
 
 #include "hooks.h"
+#include "host_arrays.h"
 
 #if defined(__linux__) && (defined(__x86_64__) || defined(__aarch64__))
 #include "attach_elf.h"

@@ -18,6 +18,7 @@
 #include <set>
 
 #include "hooks.h"
+#include "host_arrays.h"
 
 namespace observer {
 namespace elf {
@@ -59,6 +60,7 @@ inline void find_imports(Library &library, uintptr_t base, const ElfW(Dyn) * dyn
     // matter.
     bool loads_libraries = library.extent.has((void *)PyImport_ImportModule) ||
                            library.is_named("_ctypes.") || library.is_named("_cffi_");
+    bool is_numpy = library.is_named("_multiarray_umath.");
     for (auto [table, size] : {std::pair(DT_JMPREL, DT_PLTRELSZ), std::pair(DT_RELA, DT_RELASZ)}) {
         auto *relocations = (const ElfW(Rela) *)address(table);
         for (size_t index = 0; index < tags[size] / sizeof *relocations; index++) {
@@ -67,7 +69,8 @@ inline void find_imports(Library &library, uintptr_t base, const ElfW(Dyn) * dyn
             const ElfW(Sym) &symbol = ((const ElfW(Sym) *)address(DT_SYMTAB))[ELF64_R_SYM(each.r_info)];
             if (symbol.st_shndx != SHN_UNDEF) continue;  // A loader or a driver, calling its own function.
             const char *name = (const char *)address(DT_STRTAB) + symbol.st_name;
-            if ((name[0] == 'c' && find_hook(name)) || (loads_libraries && !std::strcmp(name, "dlsym"))) {
+            bool is_wanted = (name[0] == 'c' && find_hook(name)) || (is_numpy && find_numpy_hook(name));
+            if (is_wanted || (loads_libraries && !std::strcmp(name, "dlsym"))) {
                 library.imports.push_back({name, (void **)(base + each.r_offset)});
             }
         }
@@ -132,11 +135,14 @@ inline void attach_to(const Library &library) {
     if (!handle) return;
     bool is_pyopencl = library.is_named("_cl.") && library.path.find("pyopencl") != std::string::npos;
     bool uses_opencl = false, is_complete = true;
-    int slot = slot_for(is_pyopencl, [&](const char *name) { return resolve(library, handle, name); });
+    auto real = [&](const char *name) { return resolve(library, handle, name); };
+    int slot = slot_for(is_pyopencl, library.path, real);
     for (const Import &each : library.imports) {
         const Hook *hook = find_hook(each.name);
         uses_opencl |= bool(hook);
-        if (!hook) {
+        if (void *for_numpy = find_numpy_hook(each.name)) {
+            rebind(library, each.pointer, for_numpy);
+        } else if (!hook) {
             bool is_rebound = rebind(library, each.pointer, (void *)on_dlsym);
             sees_new_libraries |= is_rebound && library.extent.has((void *)PyImport_ImportModule);
         } else if (resolve(library, handle, each.name.c_str())) {
@@ -164,7 +170,7 @@ inline void *elf::on_dlsym(void *handle, const char *name) {
     attach_to_new_libraries();
     const Hook *hook = find_hook(name);
     size_t before = api_count;
-    int slot = hook ? slot_for(false, [&](const char *each) { return dlsym(handle, each); }) : NO_OPENCL;
+    int slot = hook ? slot_for(false, "", [&](const char *each) { return dlsym(handle, each); }) : NO_OPENCL;
     if (api_count != before) attachment.library_count++, attachment.on_new_library();
     void *real = dlsym(handle, name);  // Last, so that `dlerror` speaks of this call.
     return real && slot >= 0 ? hook->entry_points[slot] : real;

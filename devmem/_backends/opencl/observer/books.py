@@ -6,11 +6,12 @@ import atexit
 import functools
 import os
 import sys
+import threading
 import weakref
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ...._core import holds, log
-from ...._core.ledger import ledger
+from ...._core.ledger import Misuse, ledger
 from ...._core.units import format_bytes
 from ...._native.sites import describe
 from . import devices, native
@@ -21,23 +22,24 @@ if TYPE_CHECKING:
     from ...._core.ledger import Account
     from ...._native.sites import CallSite
 
-INVALID_CONTEXT = -34
+OTHER_CONTEXT, _RELEASE = 2, 3  # As in `Misuse` of records.h.
 
 
 @functools.cache
 def start() -> bool:
     """Says whether the observer can attach on this system."""
-    native.listen(ledger, sys.modules[__name__])
+    native.listen(ledger, sys.modules[__name__], threading.main_thread().ident or 0)
     holds.collectors.append(_collect)
     atexit.register(native.stop_reading_frames)
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=lambda: native.after_fork(ledger.forked))
+        os.register_at_fork(after_in_child=lambda: native.after_fork(ledger.forked, threading.get_ident()))
     return native.start()
 
 
 def _collect() -> None:
     native.collect()
     for path in native.take_failures():
+        ledger.note_gap(f"the OpenCL calls of {os.fsdecode(path)} could not be watched")
         log.warning(
             "cannot watch the OpenCL calls of %s. Its memory is not tracked. Before it works on a buffer of "
             "devmem's, call used_on() with its queue.",
@@ -69,27 +71,63 @@ def site_at(file: str, line: int, function: str) -> CallSite:
     return ledger.sites.site_at((file, line, function))
 
 
-def refused(code: int, nbytes: int, made_at: int, closed_at: int) -> None:
-    """A C library's call was refused. It has got only a status code."""
-    log.error("an OpenCL call was refused: %s", refusal_text(code, nbytes, made_at, closed_at))
+@functools.cache
+def library_at(path: bytes) -> CallSite:
+    return ledger.sites.place(os.path.normpath(os.fsdecode(path)))
 
 
-def refusal_text(code: int, nbytes: int, made_at: int, closed_at: int) -> str:
-    buffer = f"the {format_bytes(nbytes)} buffer allocated at {describe(*ledger.sites.key_of(made_at))}"
-    if code == INVALID_CONTEXT:
-        return (
-            f"{buffer} is in another OpenCL context than this kernel. Allocate it inside "
-            "`with devmem.context(queue):` or with queue=queue, or build the kernel for buf.context.handle."
+def could_not_listen(error: Exception) -> None:
+    ledger.note_gap(f"a C library's allocation could not be counted ({error!r})")
+
+
+def failed(account: Account, nbytes: int, is_over_limit: bool, calls: list[CallSite] | None) -> None:
+    ledger.note_failure(account, nbytes, account.run_limit() if is_over_limit else None, calls)
+
+
+class Refusal(NamedTuple):
+    """A call that the observer kept from the driver. The last two are numbers of source lines."""
+
+    misuse: int
+    is_devmems: bool
+    nbytes: int
+    made_at: int
+    closed_at: int
+
+    def explain(self) -> tuple[str, str]:
+        """What was wrong, and the fix."""
+        made_at = describe(*ledger.sites.key_of(self.made_at))
+        buffer = f"the {format_bytes(self.nbytes)} buffer allocated at {made_at}"
+        if self.misuse == OTHER_CONTEXT:
+            return f"{buffer} is in another OpenCL context than this queue", (
+                "Allocate it inside `with devmem.context(queue):` or with queue=queue, "
+                "or build the kernel for buf.context.handle."
+                if self.is_devmems
+                else "Make the buffer, the kernel and the queue in one context."
+            )
+        if self.misuse == _RELEASE:
+            return f"{buffer} was released more often than it was retained", (
+                "Release it once for its creation and once for each retain. from_int_ptr(retain=False) takes "
+                "over a reference."
+            )
+        end = "freed with its last reference"
+        if self.closed_at and (self.is_devmems or self.closed_at != self.made_at):
+            end = f"{'closed' if self.is_devmems else 'released'} at {describe(*ledger.sites.key_of(self.closed_at))}"
+        return f"{buffer} was {end}, but a kernel's argument or a saved handle still points to it", (
+            f"{'Keep it open' if self.is_devmems else 'Keep a reference to it'} until its last use, "
+            "or set the arguments again. A kernel does not keep its arguments alive."
         )
-    end = (
-        f"closed at {describe(*ledger.sites.key_of(closed_at))}"
-        if closed_at
-        else "freed with its last reference"
-    )
-    return (
-        f"{buffer} was {end}, but a kernel's argument or a saved address still points to it. "
-        "Keep it open until the last launch, or set the arguments again."
-    )
+
+    def __str__(self) -> str:
+        return ". ".join(self.explain())
+
+
+def refused(fields: tuple[int, bool, int, int, int], calls: list[CallSite] | None, is_pyopencl: bool) -> None:
+    refusal = Refusal(*fields)
+    if not is_pyopencl or refusal.misuse == _RELEASE:  # Those callers get no error that could say why.
+        log.error("an OpenCL call was refused: %s", refusal)
+    if ledger.on_misuse is not None:
+        made_at = ledger.sites.key_of(refusal.made_at)
+        ledger.on_misuse(Misuse(*refusal.explain(), refusal.nbytes, made_at), calls)
 
 
 class _ContextToken:

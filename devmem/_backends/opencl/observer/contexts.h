@@ -1,7 +1,7 @@
 // The hooks for contexts, queues and user events.
 #pragma once
 
-#include "holders.h"
+#include "tracking.h"
 
 namespace observer {
 

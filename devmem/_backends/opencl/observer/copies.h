@@ -15,8 +15,12 @@ class Operand {
     Operand(Call &call, cl_mem handle, bool writes) : whole(handle) {
         Locked locked;
         Memory *memory = find_memory(handle);
-        if (!memory) return;
+        if (!memory) {
+            if (auto freed = find_freed(handle)) call.freed = freed->lease;
+            return;
+        }
         call.touch(memory->lease, writes);
+        call.operands[writes] = memory->lease;
         if (!memory->is_pooled() || memory->is_image || memory->lease->has_ended) return;
         size = memory->size, whole = memory->base, offset = memory->offset;
         limits_the_host = memory->flags & CL_MEM_HOST_ACCESS;

@@ -11,12 +11,14 @@ cdef extern from "attach.h" namespace "observer":
         CL_MEM_OBJECT_ALLOCATION_FAILURE
         CL_INVALID_OPERATION
         CL_INVALID_BUFFER_SIZE
+        OVER_LIMIT
         CL_MEM_READ_WRITE
         CL_MEM_DEVICE_ACCESS
         CL_MEM_HOST_ACCESS
 
     cdef cppclass Api:
-        pass
+        bool is_pyopencl
+        string library
 
     cdef cppclass Queue:
         cl_queue handle
@@ -28,6 +30,18 @@ cdef extern from "attach.h" namespace "observer":
     cdef cppclass Lease:
         size_t nbytes
         int made_at, closed_at
+        bool is_pooled
+
+    cdef cppclass Misuse:
+        pass
+
+    cdef cppclass Backlog:
+        size_t nbytes, most
+
+    cdef cppclass Limit:
+        int64_t nbytes
+        const int64_t *in_use
+        const int64_t *external
 
     cdef cppclass Text "std::u32string":
         const void *data()
@@ -53,20 +67,30 @@ cdef extern from "attach.h" namespace "observer":
         cl_device device
         size_t nbytes
         int32_t code
+        Misuse misuse
         vector[Line] lines
+        int64_t invocation
 
     cdef cppclass Refusal:
-        int32_t code
-        size_t nbytes
-        int made_at, closed_at
+        Misuse misuse
+        shared_ptr[Lease] lease
 
     cdef cppclass Listener:
         void (*hear)(Notice &) noexcept
         cl_mem (*admit)(Notice &, uint64_t, bool, void *, int32_t *) noexcept
-        bool is_exiting
+        int (*read_notices)(void *) except -1
+        unsigned long main_thread
+        bool is_exiting, is_summoned
+        SharedCount invocation
 
     cdef cppclass Records:
         bool is_passive, is_tracking, has_notices
+        SharedCount *launch_count
+        Backlog backlog
+
+    cdef cppclass HostArrays:
+        bool is_counting
+        size_t nbytes
 
     cdef cppclass ThisThread:
         int devmem_calls
@@ -80,13 +104,22 @@ cdef extern from "attach.h" namespace "observer":
     Records records
     ThisThread this_thread
     Attachment attachment
+    HostArrays host_arrays
 
     bool attach()
     void attach_to_new_libraries()
     bool take_notice(Notice &oldest)
     bool give_keepalive(Lease &lease, void *keepalive)
     void *take_keepalive(Lease &lease)
+    void *drop_keepalive(Lease &lease)
     Refusal take_refusal()
+    void forget_freed(cl_mem handle)
+    shared_ptr[Lease] adopt_memory(const Api &api, cl_mem handle, int holders)
+    shared_ptr[Lease] adopt_svm(void *address)
+    void set_line(Lease &lease, int made_at)
+    void set_limit(cl_device device, Limit limit)
+    vector[pair[int, Backlog]] read_backlog()
+    void restart_backlog()
     void note_open_user_event(cl_event event, cl_context context)
 
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <string_view>
+#include <type_traits>
 
 #include "contexts.h"
 #include "copies.h"
@@ -12,8 +13,9 @@
 namespace observer {
 
 // An entry point gets only OpenCL's own arguments, so each set of real functions needs its own entry points.
-constexpr size_t MAX_APIS = 8;
-inline Api apis[MAX_APIS];
+// The first libraries get their own even with the same functions, so that reports can name them.
+constexpr size_t MAX_APIS = 16, MAX_NAMED_APIS = 12;
+inline Api *const apis = new Api[MAX_APIS];
 inline size_t api_count = 0;
 
 template <size_t slot, auto real, auto hook>
@@ -23,7 +25,13 @@ template <size_t slot, auto real, class Result, class... Arguments, Result (*hoo
 struct EntryPoint<slot, real, hook> {
     static Result call(Arguments... arguments) noexcept {
         const Api &api = apis[slot];
-        return records.is_passive ? (api.*real)(arguments...) : hook(api, arguments...);
+        if (records.is_passive) return (api.*real)(arguments...);
+        if constexpr (std::is_same_v<Result, cl_mem>) {
+            cl_mem made = hook(api, arguments...);
+            return forget_freed(made), made;
+        } else {
+            return hook(api, arguments...);
+        }
     }
 };
 
@@ -53,9 +61,10 @@ constexpr int NO_OPENCL = -1, NO_ROOM = -2;
 
 // The slot for a library whose real functions `resolve(name)` finds.
 template <class Resolve>
-int slot_for(bool is_pyopencl, Resolve resolve) {
+int slot_for(bool is_pyopencl, const std::string &library, Resolve resolve) {
     Api api;
     api.is_pyopencl = is_pyopencl;
+    if (!is_pyopencl && api_count < MAX_NAMED_APIS) api.library = library;
 #define RESOLVE(result, name, ...) api.name = (decltype(api.name))resolve(#name);
     HOOKED_FUNCTIONS(RESOLVE)
     HELPER_FUNCTIONS(RESOLVE)
@@ -66,7 +75,8 @@ int slot_for(bool is_pyopencl, Resolve resolve) {
     for (size_t slot = 0; slot < api_count; slot++) {
         const Api &known = apis[slot];
 #define IS_SAME(result, name, ...) &&api.name == known.name
-        if (is_pyopencl == known.is_pyopencl HOOKED_FUNCTIONS(IS_SAME)) return int(slot);
+        bool is_same_caller = is_pyopencl == known.is_pyopencl && api.library == known.library;
+        if (is_same_caller HOOKED_FUNCTIONS(IS_SAME)) return int(slot);
 #undef IS_SAME
     }
     if (api_count == MAX_APIS) return NO_ROOM;

@@ -1,4 +1,4 @@
-// The hooks for kernels: which of devmem's buffers each has as arguments, and its launches.
+// The hooks for kernels: which buffers each has as arguments, and its launches.
 #pragma once
 
 #include <cstring>
@@ -57,41 +57,12 @@ inline cl_int on_clReleaseKernel(const Api &api, cl_kernel handle) {
 inline void note_argument(cl_kernel handle, cl_uint index, cl_mem value) {
     Locked locked;
     auto *memory = find(records.memory, value);
-    Lease *lease = memory ? (*memory)->lease.get() : nullptr;
-    if (lease && (lease->is_pooled || lease->device)) {
+    if (memory && (*memory)->lease && (!(*memory)->is_freed || find_freed(value))) {
         auto &arguments = records.kernels[handle].arguments;
         if (index >= arguments.size()) arguments.resize(index + 1);
         arguments[index] = {*memory, (*memory)->lease};
     } else if (Kernel *kernel = find(records.kernels, handle); kernel && index < kernel->arguments.size()) {
         kernel->arguments[index] = {};
-    }
-}
-
-inline cl_int on_clSetKernelArg(
-    const Api &api, cl_kernel kernel, cl_uint index, size_t size, const void *value) {
-    cl_int status = api.clSetKernelArg(kernel, index, size, value);
-    if (status != CL_SUCCESS || size != sizeof(cl_mem)) return status;
-    cl_mem handle = nullptr;
-    if (value) std::memcpy(&handle, value, size);
-    note_argument(kernel, index, handle);
-    return status;
-}
-
-inline cl_int on_clSetKernelArgSVMPointer(
-    const Api &api, cl_kernel kernel, cl_uint index, const void *address) {
-    cl_int status = api.clSetKernelArgSVMPointer(kernel, index, address);
-    if (status == CL_SUCCESS) note_argument(kernel, index, nullptr);
-    return status;
-}
-
-inline void touch_arguments(Call &call, cl_kernel handle) {
-    Locked locked;
-    Kernel *kernel = find(records.kernels, handle);
-    if (!kernel) return;
-    for (auto &[memory, lease] : kernel->arguments) {
-        if (!lease) continue;
-        call.touch(lease, WRITES);  // What a kernel does with an argument is not known.
-        if (lease->is_pooled && memory->is_released_child()) call.freed = lease;
     }
 }
 
@@ -106,16 +77,62 @@ inline bool is_number(const Api &api, cl_kernel kernel, cl_uint index) {
     return api.clSetKernelArg(kernel, index, sizeof(cl_mem), nullptr) != CL_SUCCESS;
 }
 
+inline cl_int on_clSetKernelArg(
+    const Api &api, cl_kernel kernel, cl_uint index, size_t size, const void *value) {
+    if (size != sizeof(cl_mem)) return api.clSetKernelArg(kernel, index, size, value);
+    cl_mem handle = nullptr;
+    if (value) std::memcpy(&handle, value, size);
+    bool is_freed = false;
+    if (records.is_tracking) {
+        Locked locked;
+        is_freed = bool(find_freed(handle));
+    }
+    // The driver must not see a freed object. The launch is what gets refused.
+    bool is_withheld = is_freed && !is_number(api, kernel, index);
+    cl_int status = is_withheld ? CL_SUCCESS : api.clSetKernelArg(kernel, index, size, value);
+    if (status == CL_SUCCESS) note_argument(kernel, index, is_freed && !is_withheld ? nullptr : handle);
+    return status;
+}
+
+inline cl_int on_clSetKernelArgSVMPointer(
+    const Api &api, cl_kernel kernel, cl_uint index, const void *address) {
+    cl_int status = api.clSetKernelArgSVMPointer(kernel, index, address);
+    if (status == CL_SUCCESS) note_argument(kernel, index, nullptr);
+    return status;
+}
+
+inline bool is_gone(const Argument &argument) {
+    auto &[memory, lease] = argument;
+    return lease->is_pooled ? lease->has_ended || memory->is_released_child() : memory->is_freed;
+}
+
+// `context` is the queue's. It is null while tracking is off, when only devmem's own memory is checked.
+inline bool is_foreign(const Argument &argument, cl_context context) {
+    return context && argument.lease->context != context;
+}
+
+inline void touch_arguments(Call &call, cl_kernel handle, cl_context context) {
+    Locked locked;
+    Kernel *kernel = find(records.kernels, handle);
+    if (!kernel) return;
+    for (const Argument &each : kernel->arguments) {
+        if (!each.lease) continue;
+        call.touch(each.lease, WRITES);  // What a kernel does with an argument is not known.
+        if (is_gone(each)) call.freed = each.lease;
+        if (is_foreign(each, context)) call.foreign = each.lease;
+    }
+}
+
 // A number of eight bytes can equal a handle, and must not get a launch refused. Says whether it found one.
-inline bool forget_numbers(const Api &api, cl_kernel handle) {
+inline bool forget_numbers(const Api &api, cl_kernel handle, cl_context context) {
     std::vector<cl_uint> unusable;
     {
         Locked locked;
         Kernel *kernel = find(records.kernels, handle);
         for (cl_uint index = 0; kernel && index < kernel->arguments.size(); index++) {
-            auto &[memory, lease] = kernel->arguments[index];
-            if (!lease || !lease->is_pooled || memory->is_image) continue;
-            if (lease->has_ended || memory->is_released_child()) unusable.push_back(index);
+            const Argument &each = kernel->arguments[index];
+            if (!each.lease || each.memory->is_image) continue;
+            if (is_gone(each) || is_foreign(each, context)) unusable.push_back(index);
         }
     }
     bool found = false;
@@ -127,14 +144,19 @@ inline bool forget_numbers(const Api &api, cl_kernel handle) {
 
 template <class Enqueue>
 cl_int launch(const Api &api, cl_queue queue, cl_kernel kernel, EVENTS, Enqueue enqueue) {
+    cl_context context = nullptr;
+    if (records.is_tracking) {
+        records.launch_count->fetch_add(1, std::memory_order_relaxed);
+        context = ask<cl_context>(api.clGetCommandQueueInfo, queue, CL_QUEUE_CONTEXT);
+    }
     while (true) {
         Call call(api, queue, WAITS);
-        touch_arguments(call, kernel);
+        touch_arguments(call, kernel, context);
         if (call.prepare()) return call.enqueue(false, enqueue);
-        if (call.freed && forget_numbers(api, kernel)) continue;
-        if (call.freed) return refuse(api, call.freed, CL_INVALID_MEM_OBJECT);
+        if ((call.freed || call.foreign) && forget_numbers(api, kernel, context)) continue;
+        if (call.freed) return refuse(api, call.freed, Misuse::USE_AFTER_FREE);
         // Drivers check the context of a copy, but some run a kernel on memory of another context.
-        if (call.foreign) return refuse(api, call.foreign, CL_INVALID_CONTEXT);
+        if (call.foreign) return refuse(api, call.foreign, Misuse::OTHER_CONTEXT);
         return enqueue(WAITS);
     }
 }

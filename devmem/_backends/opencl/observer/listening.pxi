@@ -9,9 +9,10 @@ cdef object _thread = _local()
 cdef bint _has_thread_state = False  # Whether any thread may have either, which saves looking.
 
 
-def listen(ProcessTotals process not None, books):
+def listen(ProcessTotals process not None, books, unsigned long main_thread):
     global _process, _books
-    _process, _books = process, books
+    _process, _books, listener.main_thread = process, books, main_thread
+    records.launch_count = &process.clock.launch_count
 
 
 def track(bint on):
@@ -32,19 +33,35 @@ def intercept_with(function):
 
 def collect():
     """Act on the notices that have come since the last call, and attach to libraries that have loaded."""
+    if _is_attached and not records.is_passive:
+        attach_to_new_libraries()
+        _catch_up()
+
+
+cdef int _catch_up() except -1:
     global _is_collecting
     cdef Notice notice
-    if not _is_attached or records.is_passive:
-        return
-    attach_to_new_libraries()
     if _is_collecting or not records.has_notices:  # A second reader could put a free before its allocation.
-        return
+        return 0
     _is_collecting = True
     try:
         while take_notice(notice):
             _hear(notice, _calls_of(notice))
     finally:
         _is_collecting = False
+    return 0
+
+
+cdef int _read_notices(void *unused) except -1:
+    """The main thread runs this between two of the program's instructions, as it runs a signal handler."""
+    listener.invocation.fetch_add(1)
+    listener.is_summoned = False
+    if not listener.is_exiting and not records.is_passive:
+        try:
+            _catch_up()
+        except Exception as error:
+            _books.could_not_listen(error)
+    return 0
 
 
 cdef str _text(Text &text):
@@ -55,6 +72,8 @@ cdef list _calls_of(Notice &notice):
     cdef size_t index
     cdef Line *line
     cdef list calls = []
+    if notice.api != NULL and not notice.api.library.empty():
+        calls.append(_books.library_at(notice.api.library))
     for index in range(notice.lines.size()):
         line = &notice.lines[index]
         calls.append(_books.site_at(_text(line.file), line.number, _text(line.function)))
@@ -63,6 +82,7 @@ cdef list _calls_of(Notice &notice):
 
 cdef _account_of(Notice &notice):
     cdef Loader loader
+    cdef Limit limit
     address = <size_t>notice.device
     account = _accounts.get(address)
     if account is None:
@@ -71,17 +91,44 @@ cdef _account_of(Notice &notice):
         account, is_lasting = _books.account_of(loader, address)
         if is_lasting:
             _accounts[address] = account
+        if is_lasting and _process.cap_for is not None:
+            limit.nbytes = account.cap
+            limit.in_use, limit.external = &(<DeviceTotals>account).in_use, &(<DeviceTotals>account).external
+            set_limit(notice.device, limit)
     return account
 
 
-cdef int _keep(Notice &notice, keepalive) except -1:
-    if give_keepalive(notice.lease.get()[0], <void *>keepalive):
+cdef int _keep(Lease *lease, keepalive) except -1:
+    if type(keepalive) is Keepalive:
+        set_line(lease[0], (<Keepalive>keepalive).allocation.site.number)
+    if give_keepalive(lease[0], <void *>keepalive):
         Py_INCREF(keepalive)
     return 0
 
 
+def adopt(size_t address, int holders, bint is_svm, count):
+    """Track a memory object or an SVM allocation that `holders` of PyOpenCL's objects stand for.
+
+    `count(nbytes)` puts it on the books, unless it is there already. For SVM it gets no size.
+    """
+    cdef shared_ptr[Lease] lease = (
+        adopt_svm(<void *>address) if is_svm else adopt_memory(attachment.pyopencl[0], <cl_mem>address, holders)
+    )
+    cdef PyObject *earlier = <PyObject *>keepalive_of(lease.get()[0])
+    if lease.get().is_pooled or (earlier != NULL and (<Keepalive>earlier).allocation.state != State.FREED):
+        return
+    keepalive = count(lease.get().nbytes)
+    Py_XDECREF(<PyObject *>drop_keepalive(lease.get()[0]))  # It is from an earlier time of tracking.
+    _keep(lease.get(), keepalive)
+
+
 cdef void _hear_now(Notice &notice) noexcept:
-    _hear(notice, None)
+    if notice.kind == UNHELD and not notice.lease.get().is_pooled:
+        notice.lease.get().closed_at = _process.sites.user().number
+    try:
+        _catch_up()  # What a C library did earlier must count earlier, or a peak could be missed.
+    finally:
+        _hear(notice, None)
 
 
 cdef int _hear(Notice &notice, list calls) except -1:
@@ -91,7 +138,7 @@ cdef int _hear(Notice &notice, list calls) except -1:
     if notice.kind == UNHELD:
         Py_XDECREF(<PyObject *>take_keepalive(lease[0]))
     elif notice.kind == REFUSED:
-        _books.refused(notice.code, lease.nbytes, lease.made_at, lease.closed_at)
+        _books.refused(_refusal(notice.misuse, lease), calls, notice.api.is_pyopencl)
     elif notice.kind == MOVED:
         account = _account_of(notice)
         keepalive = <PyObject *>keepalive_of(lease[0])
@@ -100,12 +147,16 @@ cdef int _hear(Notice &notice, list calls) except -1:
     elif not records.is_tracking or notice.device == NULL:
         pass
     elif notice.kind == MEMORY_MADE:
-        _keep(notice, track_external(_account_of(notice), notice.nbytes, 0, calls))
+        _keep(lease, track_external(_account_of(notice), notice.nbytes, 0, calls, -notice.invocation))
     elif notice.kind == CONTEXT_MADE:
-        _keep(notice, _books.context_made(_account_of(notice), <size_t>notice.context, calls))
+        _keep(lease, _books.context_made(_account_of(notice), <size_t>notice.context, calls))
     elif calls is not None or notice.code == CL_INVALID_BUFFER_SIZE or _is_second_failure(notice.nbytes):
-        _process.note_failure(_account_of(notice), notice.nbytes, calls=calls)
+        _books.failed(_account_of(notice), notice.nbytes, notice.code == OVER_LIMIT, calls)
     return 0
+
+
+cdef tuple _refusal(Misuse misuse, Lease *lease):
+    return <int>misuse, lease.is_pooled, lease.nbytes, lease.made_at, lease.closed_at
 
 
 cdef bint _is_second_failure(size_t nbytes) except -1:
@@ -130,13 +181,14 @@ cdef cl_mem _admit(
                 status[0] = CL_MEM_OBJECT_ALLOCATION_FAILURE
                 return NULL
             vars(_thread).clear()
+        _catch_up()
         account = _account_of(notice)
         if _intercept is not None and (_process.sanitizer is not None or _process.cap_for is not None):
             plain_flags = flags if is_replaceable else None
             twin = _intercept(account, <size_t>notice.context, notice.nbytes, plain_flags, <size_t>content)
             if twin is not None:
                 return retain_for_the_program(notice.api[0], <cl_mem><size_t>twin.int_ptr)
-        _keep(notice, track_external(account, notice.nbytes))
+        _keep(notice.lease.get(), track_external(account, notice.nbytes))
     except BaseException as error:
         _thread.error, _has_thread_state = error.with_traceback(None), True
         is_full = isinstance(error, MemoryError)
@@ -150,6 +202,6 @@ def take_error():
 
 
 def take_last_refusal():
-    """Why this thread's last call of PyOpenCL was refused, as arguments for `books.refusal_text`. Or None."""
+    """Why this thread's last call of PyOpenCL was refused, as the fields of a `books.Refusal`. Or None."""
     cdef Refusal refusal = take_refusal()
-    return (refusal.code, refusal.nbytes, refusal.made_at, refusal.closed_at) if refusal.code else None
+    return _refusal(refusal.misuse, refusal.lease.get()) if refusal.lease.get() != NULL else None

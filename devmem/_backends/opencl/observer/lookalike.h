@@ -7,7 +7,7 @@
 #include <cstring>
 #include <optional>
 
-#include "holders.h"
+#include "tracking.h"
 
 namespace observer {
 
@@ -22,7 +22,18 @@ void overwrite(void *value, T with) {
     std::memcpy(value, &with, sizeof with);
 }
 
+// Gives the status that refuses a call on a freed object, or else success.
+inline cl_int refuse_if_freed(const Api &api, cl_mem handle) {
+    std::shared_ptr<Memory> freed;
+    {
+        Locked locked;
+        freed = find_freed(handle);
+    }
+    return freed ? refuse(api, freed->lease, Misuse::USE_AFTER_FREE) : CL_SUCCESS;
+}
+
 inline cl_int on_clGetMemObjectInfo(const Api &api, cl_mem handle, cl_uint name, ANSWER) {
+    if (cl_int refusal = refuse_if_freed(api, handle)) return refusal;  // PyOpenCL asks before each copy.
     cl_int status = api.clGetMemObjectInfo(handle, name, room, value, needed);
     if (status != CL_SUCCESS || !value || name < CL_MEM_FLAGS || name > CL_MEM_OFFSET) return status;
     Locked locked;
@@ -73,6 +84,7 @@ inline cl_mem on_clCreateSubBuffer(
     auto create = [&](cl_mem of, cl_int *code) {
         return api.clCreateSubBuffer(of, flags, kind, region, code);
     };
+    if (cl_int refusal = refuse_if_freed(api, handle)) return fail(status, refusal);
     auto parent = this_thread.devmem_calls ? std::nullopt : copy_of_record(handle);
     if (!parent) return create(handle, status);
     Memory child = child_of(*parent);

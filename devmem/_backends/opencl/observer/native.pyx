@@ -5,9 +5,12 @@ from _thread import _local
 cimport cython
 from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
 from cpython.unicode cimport PyUnicode_4BYTE_KIND, PyUnicode_FromKindAndData
+from libc.stdint cimport int64_t
+from libcpp.utility cimport pair
 
 from ...._native.allocation cimport Keepalive, State, track_external
-from ...._native.counters cimport ProcessTotals
+from ...._native.counters cimport DeviceTotals, ProcessTotals
+from ...._native.stacks cimport SharedCount
 
 include "declarations.pxi"
 include "listening.pxi"
@@ -23,6 +26,7 @@ def start():
     if not _is_started:
         _is_started = True
         listener.hear, listener.admit, attachment.on_new_library = _hear_now, _admit, _tell_of_new_library
+        listener.read_notices = _read_notices
         _is_attached = attach()
     return _is_attached
 
@@ -53,10 +57,10 @@ def take_failures():
     return [path for path in paths]
 
 
-def after_fork(bint has_driver):
+def after_fork(bint has_driver, unsigned long main_thread):
     """With `has_driver`, the parent had loaded one, so the hooks pass every call straight on from now on."""
     global _is_collecting
-    records.is_passive, _is_collecting = has_driver, False
+    records.is_passive, listener.main_thread, _is_collecting = has_driver, main_thread, False
 
 
 def stop_reading_frames():
@@ -186,6 +190,34 @@ def allocation_under(size_t address):
     """The allocation that a memory object or an SVM pointer is in, or None."""
     cdef PyObject *keepalive = <PyObject *>keepalive_of(<cl_mem>address)
     return None if keepalive == NULL else (<Keepalive>keepalive).allocation
+
+
+def expect_a_new_object(size_t address):
+    """The program says that there is a memory object at this address, so it is no longer a freed one's."""
+    forget_freed(<cl_mem>address)
+
+
+def backlog():
+    """The plain memory that was released and is still kept, and the most that it has been.
+
+    The result has both figures by the number of the allocating line. Under -1 are those of all lines.
+    """
+    cdef vector[pair[int, Backlog]] found = read_backlog()
+    return {each.first: (each.second.nbytes, each.second.most) for each in found}
+
+
+def backlog_bytes():
+    return records.backlog.nbytes  # Without the lock, as the figure may change at any time anyway.
+
+
+def forget_past_backlog():
+    restart_backlog()
+
+
+def numpy_bytes():
+    """What NumPy's arrays hold, of those that were made since the first call."""
+    host_arrays.is_counting = True
+    return host_arrays.nbytes
 
 
 def allow_sub_buffers(size_t view):

@@ -73,14 +73,22 @@ class Call {
     // when that returns.
     template <class Driver>
     cl_int run(bool is_blocking, Driver driver) {
-        if (prepare()) return enqueue(is_blocking, driver);
-        return freed ? refuse(api, freed, CL_INVALID_MEM_OBJECT) : driver(WAITS);
+        bool is_ordered = prepare();
+        if (freed) return refuse(api, freed, Misuse::USE_AFTER_FREE);
+        cl_int status = is_ordered ? enqueue(is_blocking, driver) : driver(WAITS);
+        if (status != CL_INVALID_CONTEXT) return status;
+        // Drivers check a copy's context themselves, but do not say which buffer is wrong.
+        auto context = ask<cl_context>(api.clGetCommandQueueInfo, handle, CL_QUEUE_CONTEXT);
+        for (auto &each : operands) {
+            if (each && each->context != context) return refuse(api, each, Misuse::OTHER_CONTEXT);
+        }
+        return status;
     }
 
     // Finds what to wait for. It says no if there is nothing to order, if the call is invalid, which the
     // driver will report, or if it has set `freed` or `foreign`. After a yes, `enqueue` must follow.
     bool prepare() {
-        if (touches.empty() || !wait_count != !wait_list) return false;
+        if (freed || foreign || touches.empty() || !wait_count != !wait_list) return false;
         {
             Locked locked;
             KnownQueue *known = find(records.queues, handle);
@@ -107,6 +115,7 @@ class Call {
     }
 
     std::shared_ptr<Lease> freed, foreign;  // Memory that has been freed, or is of another context.
+    std::shared_ptr<Lease> operands[2];     // Of a copy.
 
   private:
     struct Touch {

@@ -37,6 +37,11 @@ struct Line {
     int number;
 };
 
+// What a refused call would have done.
+enum class Misuse { NONE, USE_AFTER_FREE, OTHER_CONTEXT, RELEASE };
+
+constexpr cl_int OVER_LIMIT = 1;  // In place of a driver's code, for a request that devmem's limit refused.
+
 // Something that Python must hear of. See notices.h.
 struct Notice {
     enum Kind { MEMORY_MADE, CONTEXT_MADE, UNHELD, MOVED, FAILED, REFUSED };
@@ -48,7 +53,9 @@ struct Notice {
     cl_device device = nullptr;
     size_t nbytes = 0;
     cl_int code = CL_SUCCESS;
+    Misuse misuse = Misuse::NONE;
     std::vector<Line> lines;
+    int64_t invocation = 0;  // A number for the call from Python that it happened in. 0 if that is not known.
 };
 
 // One owner's time with some memory. A pooled buffer has many owners in turn, and each gets a new lease. So a
@@ -60,7 +67,11 @@ struct Lease {
     cl_context context = nullptr;
     cl_device device = nullptr;   // Where it is counted. Null unless its context has several devices.
     bool is_unannounced = false;  // Whether the notice of its making still waits,
-    std::list<Notice>::iterator announcement;  // and if so, where.
+    std::list<Notice>::iterator announcement;  // and if so, where,
+    uint64_t announced_at = 0;                 // and since when.
+    bool is_backlogged = false;                // Whether it was released, and the driver still keeps it.
+    size_t nbytes = 0;
+    int made_at = 0, closed_at = 0;  // Numbers of source lines.
 
     // The rest is only for devmem's own memory.
     bool is_pooled = false;
@@ -73,8 +84,6 @@ struct Lease {
     std::vector<std::shared_ptr<BusyChild>> busy_children;
     uint64_t began_at = 0;  // On the clock of the records.
     size_t tidy_at = 16;
-    size_t nbytes = 0;
-    int made_at = 0, closed_at = 0;  // Numbers of source lines, for the error about a freed buffer.
 
     size_t record_count() const {
         return first.entries.size() + programs.entries.size() + visitors.size() + busy_children.size();
@@ -93,6 +102,7 @@ struct Memory {
     int mappings = 0;
     bool is_child = false;  // A sub-buffer or an image that the program made over another memory object.
     bool is_image = false;
+    bool is_freed = false;    // It is plain memory, and is known to be gone.
     bool is_guarded = false;  // A sub-buffer between guard bytes, which passes for a whole buffer.
     bool may_nest = false;    // A view's sub-buffer, of which the program may take sub-buffers in turn.
 
@@ -132,6 +142,20 @@ struct UserEvent {
     int holders;
 };
 
+// Memory that the program has released, and the driver has not yet freed.
+struct Backlog {
+    size_t nbytes = 0, most = 0;
+};
+
+// `devmem run --limit` on one device, and Python's two counts of what is held there. They are read without the
+// GIL, and so may be a moment old.
+struct Limit {
+    int64_t nbytes;
+    const int64_t *in_use, *external;
+};
+
+constexpr size_t MIN_FREED_RECORDS = 4096;
+
 struct Records {
     uint64_t clock = 0;
     std::unordered_map<cl_mem, std::shared_ptr<Memory>> memory;
@@ -141,12 +165,21 @@ struct Records {
     std::unordered_map<void *, std::shared_ptr<Lease>> svm;
     std::unordered_map<cl_context, std::shared_ptr<Lease>> tracked_contexts;
     std::unordered_set<cl_context> devmems_contexts;
+    std::unordered_map<cl_device, Limit> limits;
+    size_t sweep_at = MIN_FREED_RECORDS;  // The size of `memory` at which its freed records are dropped.
+    Backlog backlog;
+    std::unordered_map<int, Backlog> backlog_by_line;
     std::list<Notice> notices;
+    // By how much the notices would change the bytes held, the highest that this has been, and when.
+    int64_t unread_bytes = 0, unread_peak = 0;
+    uint64_t unread_peak_at = 0;
 
     // These may be read without the lock.
     std::atomic<bool> is_passive{false};  // In a forked child, where a driver must not be called.
     std::atomic<bool> is_tracking{false};
     std::atomic<bool> has_notices{false};
+    std::atomic<bool> has_unseen_makers{false};
+    std::atomic<int64_t> *launch_count = nullptr;  // It is set before any hook can run.
 };
 
 inline Records &records = *new Records;
@@ -168,7 +201,13 @@ inline Queue::~Queue() {
 
 inline Memory *find_memory(cl_mem handle) {
     auto *found = find(records.memory, handle);
-    return found ? found->get() : nullptr;
+    return found && !(*found)->is_freed ? found->get() : nullptr;
+}
+
+// The record of a freed object at this address, if it is sure that no other has been made there since.
+inline std::shared_ptr<Memory> find_freed(cl_mem handle) {
+    auto *found = records.is_tracking && !records.has_unseen_makers ? find(records.memory, handle) : nullptr;
+    return found && (*found)->is_freed ? *found : nullptr;
 }
 
 // Whether queued work may be waiting for the program itself.

@@ -1,0 +1,50 @@
+"""Counts the memory that CuPy had allocated before tracking began."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import cupy
+from cupy.cuda import memory
+
+from ..._core.heap import instances
+from ..._core.ledger import KEEPALIVE_ATTRIBUTE, ledger
+from ..._native.allocation import State
+from . import pools
+from .pointer import PoolMemory
+
+_ROUNDING = 512  # Of CuPy's pool.
+
+
+def count_existing() -> None:
+    """A `MemoryPointer` leads to each piece of memory. The cycle collector does not list the memory itself."""
+    arrays: dict[int, list[Any]] = {}
+    pieces = {}
+    for each in instances(cupy.ndarray, memory.MemoryPointer, memory.MemoryPool):
+        if isinstance(each, memory.MemoryPool):
+            pools.tracked[id(each)] = each
+        elif isinstance(each, memory.MemoryPointer):
+            pieces[id(each.mem)] = each.mem
+        elif each.data is not None:  # It is None until the constructor has finished.
+            arrays.setdefault(id(each.data.mem), []).append(each)
+    not_cupys = (PoolMemory, memory.UnownedMemory, cupy._core.dlpack.DLPackMemory)
+    for key, piece in pieces.items():
+        if piece is not None and piece.size and not isinstance(piece, not_cupys):
+            _count(piece, arrays.get(key, []))
+
+
+def _count(piece: Any, arrays: list[Any]) -> None:
+    earlier = getattr(piece, KEEPALIVE_ATTRIBUTE, None) or getattr(piece, "keepalive", None)
+    if earlier is not None and earlier.allocation.state is not State.FREED:
+        return
+    sizes = [each.nbytes for each in arrays if 0 <= piece.size - each.nbytes < _ROUNDING]
+    nbytes = max(sizes, default=piece.size)
+    keepalive = ledger.count_existing(pools.account_of(piece.device_id), nbytes, piece.ptr)
+    try:
+        setattr(piece, KEEPALIVE_ATTRIBUTE, keepalive)
+    except AttributeError:
+        # Only a pool's memory takes attributes. Other memory counts while its present arrays live. Each
+        # later view keeps one of those alive, as its base.
+        for each in arrays:
+            weakref.finalize(each, id, keepalive).atexit = False  # It holds its argument until then.

@@ -1,0 +1,3 @@
+from ..._native.stacks import Clock
+
+def count_launches(clock: Clock | None) -> None: ...

@@ -1,0 +1,130 @@
+// Signal handlers for a process that is about to die. They call only what is safe in a handler, and then let
+// the signal have its usual effect. Python's `signal` module does not know of them, so the program finds the
+// default in place, and may replace it.
+//
+// `faulthandler` would note a crash too. But it has one file, which pytest and many scripts set for themselves.
+#pragma once
+
+#include "frames.h"
+
+#ifndef _WIN32
+#include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <string>
+
+namespace endings {
+
+constexpr int MAX_FRAMES = 128, MAX_THREADS = 256, PATIENCE = 10;
+
+inline struct sigaction previous[NSIG];
+inline std::string &crash_path = *new std::string;
+inline std::atomic<bool> is_terminating{false};
+
+inline void pass_on(int number) {
+    sigaction(number, &previous[number], nullptr);
+    raise(number);
+}
+
+inline void write_number(int file, int32_t number) { (void)!write(file, &number, sizeof number); }
+
+inline void write_text(int file, PyObject *text) {
+    write_number(file, int32_t(PyUnicode_GET_LENGTH(text)));
+    for (Py_ssize_t index = 0; index < PyUnicode_GET_LENGTH(text); index++) {
+        write_number(file, int32_t(PyUnicode_READ_CHAR(text, index)));
+    }
+}
+
+inline void write_calls(int file, PyThreadState *thread) {
+    FrameCursor frame(thread);
+    for (int depth = 0; !frame.at_end() && depth < MAX_FRAMES; depth++, frame.advance()) {
+        write_number(file, line_of(frame));
+        write_text(file, frame.code()->co_filename);
+        write_text(file, frame.code()->co_name);
+    }
+}
+
+// The file has 32-bit numbers: the signal, and then the line, file and function of each call. A text is its
+// length and its characters. The calls of the thread that crashed come first. A driver's own thread has none,
+// so those of Python's threads follow, from the main thread on.
+inline void on_crash(int number, siginfo_t *, void *) {
+    int file = open(crash_path.c_str(), O_WRONLY | O_CREAT | O_EXCL, 0600);
+    if (file >= 0) {
+        write_number(file, number);
+        PyThreadState *own = Py_IsInitialized() ? PyGILState_GetThisThreadState() : nullptr;
+        if (own) write_calls(file, own);
+        PyThreadState *threads[MAX_THREADS];
+        PyThreadState *each = Py_IsInitialized() ? PyInterpreterState_ThreadHead(PyInterpreterState_Main()) : nullptr;
+        int count = 0;
+        for (; each && count < MAX_THREADS; each = PyThreadState_Next(each)) threads[count++] = each;
+        while (count--) {
+            if (threads[count] != own) write_calls(file, threads[count]);
+        }
+        close(file);
+    }
+    pass_on(number);
+}
+
+// devmem's own thread sees the flag, takes a last look, and calls `end_delay`. It needs the GIL for that, so the
+// interrupted thread can wait here only if it does not have it. Otherwise the program goes on for a moment, as
+// if the signal had come that much later.
+inline void on_termination(int number, siginfo_t *sender, void *) {
+    if (sender->si_pid == getpid()) return pass_on(number);  // The program knows when that one came.
+    is_terminating = true;
+    if (PyGILState_Check()) {
+        signal(SIGALRM, SIG_DFL), alarm(PATIENCE);  // In case it never lets go of the GIL.
+    } else {
+        for (int waited = 0; waited < PATIENCE; waited++) poll(nullptr, 0, 1000);
+        pass_on(number);
+    }
+}
+
+inline void end_delay() {
+    struct sigaction present = {};
+    sigaction(SIGTERM, nullptr, &present);
+    if (present.sa_sigaction == on_termination) signal(SIGTERM, SIG_DFL);
+    if (is_terminating) kill(getpid(), SIGTERM);
+}
+
+inline void handle(int number, void (*handler)(int, siginfo_t *, void *)) {
+    struct sigaction ours = {}, present = {};
+    sigaction(number, nullptr, &present);
+    if (present.sa_handler == SIG_IGN) return;
+    ours.sa_sigaction = handler, ours.sa_flags = SA_SIGINFO | SA_NODEFER | SA_ONSTACK | SA_RESTART;
+    sigaction(number, &ours, &previous[number]);
+}
+
+inline void note_crashes(const char *path) {
+    crash_path = path;
+    stack_t stack = {};
+    sigaltstack(nullptr, &stack);
+    if (stack.ss_flags & SS_DISABLE) {  // After a stack overflow, a handler needs a stack of its own.
+        stack.ss_size = 128 << 10, stack.ss_sp = new char[stack.ss_size], stack.ss_flags = 0;
+        sigaltstack(&stack, nullptr);
+    }
+    // After a fork, another handler may stand in front of ours, and pass the signal on to it.
+    static bool is_installed = false;
+    if (!is_installed) handle(SIGSEGV, on_crash), handle(SIGBUS, on_crash), handle(SIGABRT, on_crash);
+    is_installed = true;
+}
+
+inline void delay_termination() {
+    struct sigaction present = {};
+    sigaction(SIGTERM, nullptr, &present);
+    if (present.sa_handler == SIG_DFL) handle(SIGTERM, on_termination);
+}
+
+}  // namespace endings
+#else
+#include <atomic>
+
+namespace endings {
+inline std::atomic<bool> is_terminating{false};
+inline void note_crashes(const char *) {}
+inline void delay_termination() {}
+inline void end_delay() {}
+}  // namespace endings
+#endif

@@ -1,0 +1,60 @@
+"""Finds the processes of a run that could use a device, and that have no agent."""
+
+from __future__ import annotations
+
+import shlex
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from .folder import LOCK, PREFIX
+
+_DRIVERS = ("libOpenCL", "libcuda.so", "OpenCL.dll", "nvcuda.dll")
+_MONITORS = ("nvidia-smi", "clinfo")  # They load a driver only to ask it questions.
+_STARTED_SECONDS = 0.1  # Of CPU time. By then a Python would have started the agent.
+_MAX_COMMAND = 100
+
+
+def suspects_below(pid: int, followed: set[int]) -> dict[int, str]:
+    """The command of each descendant that has loaded a driver or runs Python, unless it is `followed`."""
+    found = {}
+    with suppress(psutil.Error):
+        for child in psutil.Process(pid).children(recursive=True):
+            with suppress(psutil.Error, OSError):  # It has ended.
+                if child.pid not in followed and (command := _command_if_suspect(child)):
+                    found[child.pid] = command[:_MAX_COMMAND] + "..." * (len(command) > _MAX_COMMAND)
+    return found
+
+
+def _command_if_suspect(child: psutil.Process) -> str | None:
+    arguments, parent = child.cmdline(), child.parent()
+    # Between `fork` and `exec`, a child is still a copy of its parent.
+    if not arguments or parent is None or arguments == parent.cmdline():
+        return None
+    name = Path(arguments[0]).name
+    is_python = name.startswith(("python", "pypy")) and sum(child.cpu_times()[:2]) >= _STARTED_SECONDS
+    if is_python or (name not in _MONITORS and _has_a_driver(child)):
+        return shlex.join([name, *arguments[1:]])
+    return None
+
+
+def _has_a_driver(process: psutil.Process) -> bool:
+    maps = process.memory_maps() if hasattr(process, "memory_maps") else ()  # macOS does not tell.
+    return any(driver in each.path for each in maps for driver in _DRIVERS)
+
+
+def folder_of(pid: int) -> Path | None:
+    """The folder of the run that a process is part of. Its supervisor keeps a file there open.
+
+    Raises `psutil.Error` if there is no such process, or if it is another user's.
+    """
+    process = psutil.Process(pid)
+    if process.username() != psutil.Process().username():
+        raise psutil.AccessDenied(pid)
+    for each in [process, *process.parents()]:
+        with suppress(psutil.AccessDenied):
+            paths = [Path(file.path) for file in each.open_files()]
+            if locks := [path for path in paths if path.name == LOCK and path.parent.name.startswith(PREFIX)]:
+                return locks[0].parent
+    return None

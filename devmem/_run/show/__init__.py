@@ -1,0 +1,1 @@
+"""Writes a `Report` as text or as a page."""

@@ -1,0 +1,1 @@
+"""Tracks the memory that other libraries allocate by themselves."""
