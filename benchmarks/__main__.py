@@ -5,7 +5,7 @@ import sys
 
 import devmem
 
-from . import flags, launches, speed, streaming, traces
+from . import checks, flags, launches, speed, streaming, traces
 from .peers import PEERS
 from .timing import seconds
 
@@ -19,7 +19,7 @@ def row(*cells):
 
 
 def time_rows(peer):
-    for benchmark in (*launches.BENCHMARKS, *speed.BENCHMARKS, *flags.BENCHMARKS):
+    for benchmark in (*launches.BENCHMARKS, *speed.BENCHMARKS, *checks.BENCHMARKS, *flags.BENCHMARKS):
         yield from benchmark(peer)
     yield from streaming.rows()
 

@@ -6,6 +6,7 @@ import numpy as np
 
 import devmem
 
+from .checks import forget_the_checks
 from .timing import compare
 
 MiB = 1 << 20
@@ -38,6 +39,7 @@ def under_the_sanitizer(peer):
     def sanitized():
         with devmem.sanitize():
             solve()
+        forget_the_checks()
 
     times = compare(sanitized, solve, number=1, repeat=7, finish=peer.finish)
     yield "conjugate gradient on a million unknowns, sanitized", "not sanitized", *times

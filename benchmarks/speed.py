@@ -1,7 +1,6 @@
 """Each benchmark yields (work, peer, devmem's seconds, the peer's seconds)."""
 
 import contextlib
-import json
 import os
 import subprocess
 import sys
@@ -14,7 +13,6 @@ from pathlib import Path
 import numpy as np
 
 import devmem
-from devmem._run.collect.recording import Recording
 from tests import standin
 
 from .timing import compare, median_pair, seconds, timer
@@ -92,25 +90,6 @@ def array_loops(peer):
                 ours, lambda loop=loop: loop(peer, *theirs), number=1, repeat=201, finish=peer.finish
             )
             yield f"{name} on buf.array", peer.pool_name, *times
-
-
-def under_devmem_run(peer):
-    """The library's own loops, with and without what `devmem run` sets up around a script."""
-    host = np.linspace(1, 50, 1024, dtype=np.float32)
-    x, y = peer.array(host), peer.array(host)
-
-    def tracked(measure):
-        recording = Recording(json.dumps)
-        recording.track()
-        try:
-            # Each new call stack is saved at once, which a real run does only at its start.
-            return [measure() for _ in range(2)][1]
-        finally:
-            recording.stop()
-
-    for name, loop in LOOPS.items():
-        measure = timer(partial(loop, peer, x, y), 20, finish=peer.finish)
-        yield f"{name} under devmem run", "untracked", *median_pair(partial(tracked, measure), measure, 41)
 
 
 def transfers(peer):
@@ -277,7 +256,6 @@ BENCHMARKS = (
     alloc_and_close,
     empty_arrays,
     array_loops,
-    under_devmem_run,
     transfers,
     async_transfers,
     views,

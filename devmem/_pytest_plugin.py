@@ -66,7 +66,7 @@ def _capped(marker: pytest.Mark) -> Iterator[None]:
         yield
     if top.nbytes - before > limit:
         text = (
-            f"device memory peaked at {format_bytes(top.nbytes - before)} above the test's start, "
+            f"device memory peaked at {format_bytes(top.nbytes - before)}, "
             f"past devmem_limit of {format_bytes(limit)}.\n{top}"
         )
         pytest.fail(text, pytrace=False)

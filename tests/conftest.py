@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 import devmem
-from devmem._native import block_pool
 from devmem._core.ledger import ledger
 from devmem._diagnostics import report
+from devmem._native import block_pool
 from devmem._tracking import switch
 from tests import standin
 from tests.rigs import RIGS

@@ -1,4 +1,4 @@
-"""What version 0.1.0 stored still opens."""
+"""What earlier versions stored still opens."""
 
 import json
 import pickle
@@ -31,3 +31,24 @@ def test_a_saved_report_is_shown_with_no_verdict_made_up(tmp_path):
     assert result.returncode == 0 and "no verdict" in result.stdout and "no leak" not in result.stdout
     assert "train.py:2 in <listcomp>: 3.0 MiB in 3 buffers  'frame'" in result.stdout
     assert "train.py:2" in (tmp_path / "page.html").read_text()
+
+
+def test_a_report_from_before_the_peak_keeps_its_findings_and_lines(tmp_path):
+    result = python(
+        "-m", "devmem", "show", SAMPLES / "report-format-1-with-run.json", "--html", tmp_path / "page.html"
+    )
+    assert (
+        result.stdout.startswith("devmem: train.py:4 in <module> kept growing")
+        and "60 buffers left open" in result.stdout
+    )
+    assert (
+        "Peak: 60.0 MiB." in result.stdout and "__main__.history[0]" in (tmp_path / "page.html").read_text()
+    )
+
+
+def test_a_snapshot_of_version_0_2_loads_whole():
+    snapshot = pickle.loads((SAMPLES / "snapshot-0.2.pickle").read_bytes())
+    assert (
+        type(snapshot) is devmem.Snapshot
+        and snapshot.live_bytes == sum(each.live_bytes for each in snapshot.sites) > 0
+    )

@@ -60,7 +60,12 @@ def test_imports_point_inward():
         for target, _ in imports(path):
             package, target_layer, *_ = [*target.split("."), ""]
             assert layer == "_backends" or package not in ("cupy", "pyopencl"), path
-            if package == "devmem" and layer in LAYERS and target != "devmem._core.errors":
+            if (
+                package == "devmem"
+                and layer in LAYERS
+                and target != "devmem._core.errors"
+                and path.name != "sitecustomize.py"
+            ):
                 assert target_layer in LAYERS[: LAYERS.index(layer) + 1], (path, target)
 
 

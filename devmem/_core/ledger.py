@@ -32,7 +32,7 @@ KEEPALIVE_ATTRIBUTE = "_devmem_keepalive"
 _LABELS_PER_LINE = 32
 _OTHER_LABELS = "(other labels)"
 _IDLE_LINES = 1024
-_MAX_THREADS, _MAX_GAPS = 64, 10
+_MAX_THREADS = 64
 _NO_CAP = 1 << 62
 
 
@@ -160,7 +160,6 @@ class Ledger(ProcessTotals):
         # Each of these two also gets the calls that it happened in, unless that was here and now.
         self.on_failure: Callable[[Account, int, Limit | None, list[CallSite] | None], None] | None = None
         self.on_misuse: Callable[[Misuse, list[CallSite] | None], None] | None = None
-        self.gaps: list[str] = []  # What devmem has failed to see.
         self._before_tracking = self.sites.place("<before tracking began>")
         self._pools: weakref.WeakValueDictionary[int, TrackedPool[QueueFreeList]] = (
             weakref.WeakValueDictionary()
@@ -175,10 +174,6 @@ class Ledger(ProcessTotals):
     ) -> None:
         if self.on_failure is not None:
             self.on_failure(account, nbytes, limit, calls)
-
-    def note_gap(self, text: str) -> None:
-        if text not in self.gaps and len(self.gaps) < _MAX_GAPS:
-            self.gaps.append(text)
 
     def count_existing(self, account: Account, nbytes: int, address: int = 0) -> Keepalive:
         """Count memory from before tracking began, for as long as the result lives."""

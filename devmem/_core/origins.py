@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _GPU_LIBRARIES = ("cupy", "cupyx", "pyopencl")
+_GENERATED = ("<frozen ", "<pyopencl ", "<generated")  # Python's own modules, and PyOpenCL's launchers.
 _INSTALLED = re.compile(r"[\\/](?:(?:site|dist)-packages|[^\\/]+\.(?:egg|whl))[\\/]")
 _WAITING = tuple(os.sep + name for name in ("threading.py", "queue.py", "selectors.py", "connection.py"))
 _FIRST_NAME = re.compile(r"^[^\s/\\,]+", re.MULTILINE)
@@ -72,7 +73,7 @@ def _gpu_library_folders() -> tuple[str, ...]:
 def _standard_folders() -> tuple[str, ...]:
     import sysconfig  # Here, as it is slow to import.
 
-    return ("<frozen ", *[sysconfig.get_path(name) + os.sep for name in ("stdlib", "scripts")])
+    return (*_GENERATED, *[sysconfig.get_path(name) + os.sep for name in ("stdlib", "scripts")])
 
 
 @functools.lru_cache(4096)

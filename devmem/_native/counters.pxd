@@ -1,6 +1,6 @@
 cimport cython
 from cpython.ref cimport PyObject
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 
 from .link cimport Link
 from .peaks cimport Peaks, Tally
@@ -31,7 +31,7 @@ cdef class DeviceTotals:
     cdef readonly bint on_host
     cdef dict pools
     cdef Link sites
-    cdef unsigned long last_thread
+    cdef uint64_t last_thread
 
     cdef inline void note_rise(self) noexcept:
         cdef int64_t total = self.process.in_use + self.process.external

@@ -3,7 +3,6 @@
 from collections import namedtuple
 
 cimport cython
-from cpython.pythread cimport PyThread_get_thread_ident
 
 from .peaks cimport Peak
 
@@ -11,6 +10,8 @@ from .peaks cimport Peak
 cdef extern from "Python.h":
     bint PyGC_Disable()
     bint PyGC_Enable()
+    # Unlike the system's, this number is never given to a later thread.
+    uint64_t own_thread "PyThreadState_GetID(PyThreadState_Get())"
 
 
 SiteReading = namedtuple(
@@ -51,8 +52,8 @@ cdef class ProcessTotals:
 
     cdef int observe(self, StackTotals stack) except -1:
         if stack is not None and self.observer is not None:
-            if (<DeviceTotals>stack.device).last_thread != <unsigned long>PyThread_get_thread_ident():
-                (<DeviceTotals>stack.device).last_thread = PyThread_get_thread_ident()
+            if (<DeviceTotals>stack.device).last_thread != own_thread:
+                (<DeviceTotals>stack.device).last_thread = own_thread
                 stack.device.note_thread()
             if stack.count >= stack.notice_at or self.in_use + self.external > self.notice_above:
                 self.observer(stack)

@@ -11,6 +11,7 @@ from typing import Self
 
 from .._backends.opencl.observer import books
 from .._core import loader
+from .._core.gaps import note_gap
 from .._core.import_hooks import AfterImport
 from .._core.ledger import ledger
 from .._native.allocation import external_allocations
@@ -94,5 +95,5 @@ def _hook(name: str) -> None:
     except Exception as error:  # A version that we do not know must not stop the program under test.
         unseen = [f"{loader.LIBRARIES[name]} ({type(error).__name__}: {error})"]
     if unseen:
-        ledger.note_gap(f"devmem could not track {'; '.join(unseen)}")
+        note_gap(f"devmem could not track {'; '.join(unseen)}")
         warnings.warn(f"devmem cannot track {'; '.join(unseen)}.", RuntimeWarning, stacklevel=4)

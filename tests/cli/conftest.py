@@ -19,10 +19,10 @@ def launch(tmp_path):
 def examine(launch, tmp_path):
     """Runs a program, and gives its exit code, the lines of its report, and the "run" of its JSON."""
 
-    def examine(code, **options):
-        result = launch(code, "--fail-on-leak", "--json", "out.json", **options)
+    def examine(code, flags=(), **options):
+        result = launch(code, "--fail-on-leak", "--json", "out.json", *flags, **options)
         text = result.stderr[result.stderr.rindex("\ndevmem: ") + 1 :]
-        assert "samples failed" not in text and "Exception ignored" not in result.stderr, result.stderr
+        assert "of its samples" not in text and "Exception ignored" not in result.stderr, result.stderr
         return result.returncode, text.splitlines(), json.loads((tmp_path / "out.json").read_text())["run"]
 
     return examine

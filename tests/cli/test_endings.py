@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -23,9 +24,9 @@ def start(tmp_path):
     """Starts a program in a process group of its own, and waits for its first line."""
     started = []
 
-    def start(code):
+    def start(code, *flags):
         (tmp_path / "job.py").write_text(code)
-        command = [sys.executable, "-m", "devmem", "run", "--json", "out.json", "job.py"]
+        command = [sys.executable, "-m", "devmem", "run", "--json", "out.json", *flags, "job.py"]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         started.append(subprocess.Popen(command, cwd=tmp_path, text=True, start_new_session=True, **pipes))
         return started[-1], int(started[-1].stdout.readline())
@@ -47,7 +48,9 @@ def start(tmp_path):
 )
 def test_a_sudden_end_still_gives_the_finding_and_the_status(examine, ending, code, name):
     status, lines, run = examine(f"{LEAK}import ctypes, os\nleak()\n{ending}")
-    assert (status, run["ending"], run["finished"]) == (code, name, True) and "kept growing" in lines[0]
+    assert (status, run["ending"], run["finished"]) == (code, name, True) and "kept growing" in "".join(
+        lines[:5]
+    )
 
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
@@ -69,6 +72,48 @@ def test_ctrl_c_reaches_the_program_exactly_once(start, send):
     )
     send(process.pid, signal.SIGINT)
     assert process.communicate(timeout=20)[0] == "[2]\n" and process.returncode == 0
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_every_signal_that_the_program_handles_reaches_it(start, send):
+    numbers = [signal.SIGALRM, signal.SIGXCPU, signal.SIGVTALRM, signal.SIGWINCH, signal.SIGRTMIN + 2]
+    process, _ = start(
+        f"import os, signal, time\nseen = []\nfor n in {list(map(int, numbers))}:\n"
+        "    signal.signal(n, lambda n, _: seen.append(n))\nprint(os.getpid(), flush=True)\n"
+        "while len(seen) < 5: time.sleep(0.01)\ntime.sleep(0.2)\nprint(*sorted(seen))"
+    )
+    for number in numbers:
+        send(process.pid, number)
+    assert process.communicate(timeout=20)[0].split() == [str(int(each)) for each in sorted(numbers)]
+    assert process.returncode == 0
+
+
+def test_while_it_runs_there_is_one_warning_a_current_page_and_a_report_by_pid(start, tmp_path):
+    process, pid = start(
+        f"{UPLOAD['opencl']}\nimport os, time\nprint(os.getpid(), flush=True)\nhistory = []\n"
+        "while not os.path.exists('stop'):\n    history.append(new(1 << 16)); time.sleep(0.01)",
+        *("--html", "page.html", "--limit", "1GiB"),
+    )
+    warning = process.stderr.readline()
+    assert re.fullmatch(
+        r"devmem \[.* s\]: .*job.py:6.* keeps growing .* per second.* about \d+ (s|min) left.*\n", warning
+    )
+    assert eventually(lambda: "kept growing" in (tmp_path / "page.html").read_text())
+    for each in (process.pid, pid):
+        shown = python("-m", "devmem", "show", "--pid", each, cwd=tmp_path).stdout
+        assert "job.py:6" in shown.partition("\n")[0] and "had not ended" in shown
+    (tmp_path / "stop").touch()
+    assert "devmem [" not in process.communicate(timeout=20)[1] and process.returncode == 0
+
+
+@pytest.mark.parametrize(
+    "loop", ["layers.append(new(4096)) if step < 60 else new(64)", "layers = layers[-40:] + [new(4096)]"]
+)
+def test_set_up_and_a_window_get_no_warning(launch, loop):
+    result = launch(
+        f"{UPLOAD['opencl']}\nimport time\nlayers = []\nfor step in range(250):\n    {loop}; time.sleep(0.008)"
+    )
+    assert result.stderr.startswith("\ndevmem: no leak found"), result.stderr
 
 
 def test_the_json_is_current_while_it_runs_and_killing_devmem_kills_the_program(start, tmp_path):

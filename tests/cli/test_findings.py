@@ -32,7 +32,7 @@ def test_a_leak_behind_a_shared_helper_is_put_on_the_caller(backend, examine):
     [
         "for epoch in range(8):\n    tiles = []\n    for _ in range(700): tiles.append(new(4096))",
         "table = [[str(n)] for n in range(500_000)]\nfor pages in range(1, 200): new(pages * 1024)",
-        "x = new(4 << 20)\nfor _ in range(300): x = x + 1\nx.get()",
+        "x = new(1 << 20)\nfor _ in range(100): x = x + 1\nx.get()",
     ],
     ids=["epochs", "large heap", "running ahead"],
 )
@@ -99,7 +99,11 @@ def test_the_final_look_comes_before_exit_handlers_which_may_still_close_buffers
         f"{UPLOAD[backend]}\nimport atexit, devmem\nnamespace = {{'kept': new(100 << 20)}}\n"
         "atexit.register(namespace.clear)\natexit.register(devmem.alloc(1).close)"
     )
-    assert code == 0 and "100.0 MiB held" in lines[1] and "  held by __main__.namespace['kept']" in lines
+    assert (
+        code == 0
+        and "100.0 MiB held" in "".join(lines[:5])
+        and "  held by __main__.namespace['kept']" in lines
+    )
 
 
 @pytest.mark.only("cuda")

@@ -85,7 +85,8 @@ def test_the_limit_covers_the_library_and_devmem_together(script, flags):
         *flags,
     )
     assert result.returncode == 0, result.stderr
-    assert [each["kind"] for each in report["run"]["findings"]] == ["out_of_memory"] * 2
+    assert [each["kind"] for each in report["run"]["findings"]] == ["out_of_memory"]
+    assert "For the same reason" in result.stderr and len(report["run"]["failures"]) == 2
     assert report["run"]["peak_bytes"] == 60 * 2**20
     assert report["reserved_bytes"] + report["library_cached_bytes"] <= 64 * 2**20
 

@@ -1,8 +1,11 @@
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 
-from tests.support import python
+from tests.support import ROOT, python
 
 LEAK = "import devmem\nkept = [devmem.alloc(1024, label='\\x1b[2J<b>') for _ in range(50)]"
 
@@ -43,3 +46,53 @@ def test_a_bad_file_gets_one_line(tmp_path, content, words):
     result = show("bad.json", "--html", "page.html", cwd=tmp_path)
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
     assert "bad.json" in result.stderr and words in result.stderr and not (tmp_path / "page.html").exists()
+
+
+def test_a_huge_file_or_an_endless_one_is_refused(tmp_path):
+    with (tmp_path / "huge.json").open("wb") as file:
+        file.truncate(1 << 40)
+    for name in ("huge.json", "/dev/zero"):
+        result = show(name, cwd=tmp_path)
+        assert result.returncode == 2 and "larger than 256.0 MiB" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ([], "name the files"),
+        (["--pid", "1", "a.json"], "or else"),
+        (["--pid", "-5"], "no process -5"),
+        (["--pid", 2**40], "no process"),
+    ],
+)
+def test_a_bad_pid_gets_one_line(tmp_path, arguments, words):
+    result = show(*arguments, cwd=tmp_path)
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1) and words in result.stderr
+
+
+def test_a_process_outside_any_run_has_no_report(tmp_path):
+    assert "not running under devmem run" in show("--pid", os.getpid(), cwd=tmp_path).stderr
+
+
+def test_a_closed_pipe_gives_no_traceback():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "devmem", "show", ROOT / "tests/released/report-format-1.json"]
+    result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, check=False)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (0, b"")
+
+
+def test_many_ranks_sum_their_timelines_and_share_one_finding(tmp_path):
+    saved = json.loads((ROOT / "tests/released/report-format-1-with-run.json").read_text())
+    for rank in range(300):
+        (tmp_path / f"{rank}.json").write_text(json.dumps(saved))
+    lines = show(
+        *[f"{rank}.json" for rank in range(300)], "--html", "page.html", cwd=tmp_path
+    ).stdout.splitlines()
+    assert (
+        "kept growing" in lines[0]
+        and "and in 291 others" in lines[3]
+        and "18,000 allocations" in "".join(lines)
+    )
+    assert sum("kept growing" in line for line in lines) == 1

@@ -10,7 +10,7 @@ import weakref
 import pytest
 
 import devmem
-from tests.support import KiB, MiB, here
+from tests.support import KiB, MiB, here, python
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -82,9 +82,18 @@ def test_report_names_a_steady_leak_by_the_40th_call():
                 line = here(-1)
                 devmem.report(file=out)
     *quiet, last = out.getvalue().splitlines()
-    assert "growing" not in "".join(quiet[:31]) and "change +1" in last
+    assert "growing" not in "".join(quiet[:31]) and f"from tests/contract/{line})" in last
     assert line in last and "+1.0 MiB per call" in last and "about 59 calls left" in last
     assert last.count("growing") == 1
+
+
+@pytest.mark.only("opencl")
+def test_the_calls_left_obey_the_limit_of_devmem_run(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import devmem\nkept = []\nfor _ in range(50):\n    kept.append(devmem.alloc(1 << 20)); devmem.report()"
+    )
+    result = python("-m", "devmem", "run", "--limit", "80MiB", "job.py", cwd=tmp_path)
+    assert "50.0 MiB held, about 30 calls left" in result.stderr
 
 
 def test_an_interval_thins_the_lines(capsys):

@@ -1,6 +1,7 @@
 """The libraries' pools and untracked memory, from inside a program."""
 
 import logging
+import warnings
 
 import numpy as np
 import pytest
@@ -20,12 +21,9 @@ def test_cupys_pool_shows_without_install_and_nothing_counts_twice():
     now = devmem.snapshot()
     assert (now.library_bytes, now.library_cached_bytes, now.external_bytes) == (4 * MiB, 20 * MiB, 0)
     assert "4.0 MiB in use in library pools, 20.0 MiB cached in library pools" in str(now)
-    assert "CuPy's pool caches 20.0 MiB on cuda:0" in devmem.why() and "install()" in devmem.why()
-    with devmem.install():
-        kept = [kept, cupy.empty(20 * MiB, np.uint8)]
-        assert "20.0 MiB external" in str(devmem.snapshot()) and "4.0 MiB in use in lib" in str(
-            devmem.snapshot()
-        )
+    assert "CuPy's pool caches 20.0 MiB on cuda:0" in devmem.why()
+    kept = [kept, cupy.empty(20 * MiB, np.uint8)]
+    assert "24.0 MiB external" in str(devmem.snapshot()) and "in use in lib" not in str(devmem.snapshot())
     del kept
 
 
@@ -55,16 +53,20 @@ def test_watch_names_the_growth_of_cupys_pool(keeps, words):
     kept = []
     with pytest.warns(devmem.LeakWarning, match=words):
         for step in devmem.watch(range(60)):
-            kept += [cupy.empty((step + 1) * 4 * KiB, np.uint8)] * keeps
+            kept += [cupy.get_default_memory_pool().malloc((step + 1) * 4 * KiB)] * keeps
 
 
 @pytest.mark.only("opencl")
-def test_watch_names_the_growth_of_untracked_memory():
+@pytest.mark.parametrize("is_numpys", [False, True])
+def test_watch_names_the_growth_of_untracked_memory_but_not_of_numpys_arrays(is_numpys):
     devmem.context()
     kept = []
-    with pytest.warns(devmem.LeakWarning, match="untracked memory keeps growing"):
+    with warnings.catch_warnings(record=True, action="always") as caught:
         for _ in devmem.watch(range(100)):
-            kept.append(np.ones(2 * MiB, np.uint8))
+            kept.append(np.ones(2 * MiB, np.uint8) if is_numpys else b"x" * (2 * MiB))
+    assert ["untracked memory keeps growing" in str(each.message) for each in caught] == [True] * (
+        not is_numpys
+    )
 
 
 def test_a_report_finds_a_small_leak_behind_a_helper_and_goes_to_a_logger(caplog):

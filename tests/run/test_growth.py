@@ -183,8 +183,14 @@ def flagged(shape, seed):
             next(part)
     stacks = process.stacks.stacks
     record = empty_record(0, "", 0.0) | {"steps": process.clock.steps, "loops": read_loops(stacks)}
-    growing = [each.stack for each in rises_in(record | {"stacks": read_stacks(stacks, {}, ())}) if each.keeps_growing]
-    return {line[2] for stack in growing for line in stack["callers"]} & {each.__name__ for each in LEAKING + HEALTHY}
+    growing = [
+        each.stack
+        for each in rises_in(record | {"stacks": read_stacks(stacks, {}, ())})
+        if each.keeps_growing
+    ]
+    return {line[2] for stack in growing for line in stack["callers"]} & {
+        each.__name__ for each in LEAKING + HEALTHY
+    }
 
 
 @pytest.mark.parametrize("shape", LEAKING)

@@ -13,18 +13,21 @@ from tests.support import python
 SCRIPT = """
 import devmem
 small = devmem.alloc(900, label="</b><script>document.title = 'hacked'</script>")
-large = devmem.alloc(2**20)  # <img src=x onerror="document.title = 'hacked'">
+def make(): return devmem.alloc(2**20)  # <img src=x onerror="document.title = 'hacked'">
+large = make()
 middle = devmem.alloc(5000)
 """
 CLICK_TWICE = """<script>
 const second = document.querySelectorAll("th")[1];
 const keys = () => [...body.rows].map(r => r.cells[1].dataset.key);
 document.body.dataset.orders = [0, 1].map(() => (second.click(), keys().join(" "))).join("/");
+const widths = () => boxes.filter(box => !box.hidden).map(box => Math.round(parseFloat(box.style.width))).join(" ");
+document.body.dataset.zooms = [boxes.at(-1), boxes[0]].map(box => (box.click(), widths())).join("/");
 </script>"""
 
 
 @pytest.mark.only("opencl")
-def test_the_page_is_self_contained_escaped_and_sortable(backend, tmp_path):
+def test_the_page_is_self_contained_escaped_sortable_and_zoomable(backend, tmp_path):
     (tmp_path / "job.py").write_text(SCRIPT)
     assert python("-m", "devmem", "run", "--html", "page.html", "job.py", cwd=tmp_path).returncode == 0
     page = tmp_path / "page.html"
@@ -48,6 +51,8 @@ def test_the_page_is_self_contained_escaped_and_sortable(backend, tmp_path):
     ).stdout
     assert "<title>devmem: job.py</title>" in dom
     assert 'data-orders="1048576 5000 900/900 5000 1048576"' in dom
+    assert 'data-zooms="100 100/100 99 99 0 0"' in dom
+    assert "GiB</text>" not in text  # The axes suit the data, and not the device.
 
 
 def test_the_timeline_is_bounded_covers_the_run_and_keeps_the_peak():

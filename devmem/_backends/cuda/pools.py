@@ -48,7 +48,8 @@ def room_under_limit() -> int | None:
     return min(rooms, default=None)
 
 
-def limit_of(pool: Any) -> int:
+def limit_of(pool: object) -> int:
+    """0 if it has none."""
     return int(pool.get_limit()) if hasattr(pool, "get_limit") else 0
 
 

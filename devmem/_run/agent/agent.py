@@ -130,7 +130,10 @@ class Agent:
 
     def _read_guards_at_any_end(self) -> None:
         """`multiprocessing.Pool` ends its workers with SIGTERM, and `os._exit` runs no exit handler."""
-        real_exit = os._exit
+        endings.delay_termination()
+        if self._is_sanitizing:
+            return
+        self._is_sanitizing, real_exit = True, os._exit
 
         def _exit(status: int) -> NoReturn:
             try:
@@ -140,7 +143,6 @@ class Agent:
                 real_exit(status)
 
         os._exit = _exit
-        endings.delay_termination()
 
     def _end_if_terminating(self) -> None:
         if endings.is_terminating():
@@ -151,8 +153,8 @@ class Agent:
 
     @guarded("save its record")
     def _save(self, record: Record) -> None:
-        if record["is_sanitizing"] and not self._is_sanitizing:
-            self._is_sanitizing = True
+        endings.keep_noting_crashes()
+        if record["is_sanitizing"]:
             self._read_guards_at_any_end()
         if record["devices"] or record["untracked"] or record["gaps"] or record["error"]:
             with suppress(OSError):  # The run is over, and this process has outlived it.

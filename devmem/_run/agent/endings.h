@@ -8,24 +8,36 @@
 #include "frames.h"
 
 #ifndef _WIN32
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
 #include <unistd.h>
 
 #include <atomic>
+#include <cstring>
 #include <string>
 
 namespace endings {
 
 constexpr int MAX_FRAMES = 128, MAX_THREADS = 256, PATIENCE = 10;
 
-inline struct sigaction previous[NSIG];
+// The handlers that ours stands in front of, oldest first. It can be there twice: see `stand_in_front`.
+inline struct sigaction previous[NSIG][2];
+inline std::atomic<int> previous_count[NSIG];
 inline std::string &crash_path = *new std::string;
 inline std::atomic<bool> is_terminating{false};
 
+inline void restore(int number) {
+    if (previous_count[number] > 0) {
+        sigaction(number, &previous[number][--previous_count[number]], nullptr);
+    } else {
+        signal(number, SIG_DFL);
+    }
+}
+
 inline void pass_on(int number) {
-    sigaction(number, &previous[number], nullptr);
+    restore(number);
     raise(number);
 }
 
@@ -85,17 +97,30 @@ inline void on_termination(int number, siginfo_t *sender, void *) {
 inline void end_delay() {
     struct sigaction present = {};
     sigaction(SIGTERM, nullptr, &present);
-    if (present.sa_sigaction == on_termination) signal(SIGTERM, SIG_DFL);
+    if (present.sa_sigaction == on_termination) restore(SIGTERM);
     if (is_terminating) kill(getpid(), SIGTERM);
 }
 
 inline void handle(int number, void (*handler)(int, siginfo_t *, void *)) {
     struct sigaction ours = {}, present = {};
     sigaction(number, nullptr, &present);
-    if (present.sa_handler == SIG_IGN) return;
+    if (present.sa_handler == SIG_IGN || previous_count[number] == 2) return;
     ours.sa_sigaction = handler, ours.sa_flags = SA_SIGINFO | SA_NODEFER | SA_ONSTACK | SA_RESTART;
-    sigaction(number, &ours, &previous[number]);
+    sigaction(number, &ours, &previous[number][previous_count[number]++]);
 }
+
+// A CPU driver's compiler, LLVM, installs handlers that only tidy up. Its handler of SIGABRT does not pass the
+// signal on. Any other library's handler may mean to go on running, so ours stays behind that.
+inline void stand_in_front(int number, void (*handler)(int, siginfo_t *, void *)) {
+    struct sigaction present = {};
+    sigaction(number, nullptr, &present);
+    Dl_info library = {};
+    bool is_known = dladdr((void *)present.sa_sigaction, &library) && library.dli_fname;
+    bool is_llvms = is_known && (strstr(library.dli_fname, "LLVM") || strstr(library.dli_fname, "libpocl"));
+    if (is_llvms || (present.sa_handler == SIG_DFL && number == SIGTERM)) handle(number, handler);
+}
+
+inline void keep_noting_crashes() { stand_in_front(SIGABRT, on_crash); }
 
 inline void note_crashes(const char *path) {
     crash_path = path;
@@ -111,11 +136,7 @@ inline void note_crashes(const char *path) {
     is_installed = true;
 }
 
-inline void delay_termination() {
-    struct sigaction present = {};
-    sigaction(SIGTERM, nullptr, &present);
-    if (present.sa_handler == SIG_DFL) handle(SIGTERM, on_termination);
-}
+inline void delay_termination() { stand_in_front(SIGTERM, on_termination); }
 
 }  // namespace endings
 #else
@@ -124,6 +145,7 @@ inline void delay_termination() {
 namespace endings {
 inline std::atomic<bool> is_terminating{false};
 inline void note_crashes(const char *) {}
+inline void keep_noting_crashes() {}
 inline void delay_termination() {}
 inline void end_delay() {}
 }  // namespace endings

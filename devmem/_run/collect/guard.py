@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
-from ..._core.ledger import ledger
+from ..._core.gaps import note_gap
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -23,7 +23,7 @@ def guarded(work: str) -> Callable[[Callable[P, T]], Callable[P, T | None]]:
             try:
                 return function(*args, **kwargs)
             except Exception as error:
-                ledger.note_gap(f"devmem could not {work} ({type(error).__name__}: {first_line(error)})")
+                note_gap(f"devmem could not {work} ({type(error).__name__}: {first_line(error)})")
                 return None
 
         return call

@@ -8,7 +8,7 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
-from ..._core.ledger import ledger
+from ..._core.gaps import gaps
 from ..record import Record, Untracked, empty_record
 from ..timeline import Point, Timeline
 from .guard import guarded
@@ -101,10 +101,8 @@ class Recording:
 
     def read_guards(self) -> None:
         """Read them and save the record, as the process is about to end."""
-        if self._tracked is not None:
-            self._tracked.read_guards()
-            if ledger.sanitizer is not None:
-                self.save_now()
+        if self._tracked is not None and self._tracked.read_guards():
+            self.save_now()
 
     def finish(self, error: BaseException | None, *, is_fatal: bool = True) -> Record:
         """Take the final look. `error` is what ended the program, or without `is_fatal` a notebook's cell."""
@@ -143,7 +141,7 @@ class Recording:
         record["finished"], record["seconds"] = is_final, self._sampler.seconds()
         record["timeline"] = list(self._timeline.points)
         self._describe(record, is_final)
-        record["gaps"] = list(ledger.gaps)
+        record["gaps"] = list(gaps)
         return record
 
     @guarded("read the state of the devices")

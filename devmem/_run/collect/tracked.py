@@ -100,8 +100,10 @@ class TrackedPart:
     # For the end.
 
     @guarded("read the guard bytes")
-    def read_guards(self) -> None:
+    def read_guards(self) -> bool:
+        """Says whether the sanitizer is on."""
         self._unread_guards = inspect_everything()
+        return ledger.sanitizer is not None
 
     @guarded("take its final look")
     def look_for_holders(self, error: BaseException | None, *, is_fatal: bool) -> None:

@@ -84,6 +84,10 @@ class _Findings:
             for symptom in symptoms + self._tensors * (cause.name == "tensors"):
                 if symptom["device"] == new["device"]:
                     self._merge(new, symptom, _headline(symptom))
+            # A traceback that held the memory at that moment is a cycle once it has been replaced.
+            for symptom in [each for each in self.found if each["kind"] == "cycle"]:
+                if any((symptom["file"], symptom["line"]) == line[:2] for line in cause.lines):
+                    self._merge(new, symptom, "")
             self.found.append(new)
 
     def _add_faults(self) -> None:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _PER_KIND = 10
 _LOOP = 3  # Contexts from one line, allocations from one stack that a cycle held, or streams with a cache.
 _MIN_CYCLE, _LARGE = 1 << 20, 64 << 20
-_MUCH_PINNED = 128 << 20
+_MUCH_PINNED = _MUCH_BACKLOG = 128 << 20
 _CHURN_ARRAYS, _CHURN_BYTES, _CHURN_RATIO = 50, 256 << 20, 8
 _HOW_TO_POOL = {
     "CuPy": "run with --pool, and with CuPy's default allocator",
@@ -44,7 +44,7 @@ def cycles(record: Record) -> Iterator[Finding]:
 
 def backlog(record: Record) -> Iterator[Finding]:
     most, lines = record["backlog"]["most"], record["backlog"]["lines"]
-    if most < max(_LARGE, 2 * record["peak"]["nbytes"] + 1) or not lines:
+    if most < max(_MUCH_BACKLOG, 2 * record["peak"]["nbytes"] + 1) or not lines:
         return
     line = lines[0][0]
     stack = max(

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from ..report import Report, Row
 
 _FINDINGS_PRINTED, _ROWS_PRINTED, _PROCESSES_PRINTED = 8, 8, 8
-_PEAK_LINES_PRINTED = 5
+_PEAK_LINES_PRINTED = 3
 
 
 def verdict(run: dict[str, Any]) -> list[str]:
@@ -43,25 +43,28 @@ def reservations(run: dict[str, Any]) -> list[str]:
     ]
 
 
-def peak_lines(run: dict[str, Any]) -> list[str]:
+def _peak(run: dict[str, Any]) -> str:
     """The peak, and the lines that were alive at that moment."""
-    peak, lines = run["peak"], run["peak"]["lines"]
-    if not lines:
-        return []
-    whose = f" of process {peak['pid']}" if len(run["processes"]) > 1 else ""
-    more = len(lines) - _PEAK_LINES_PRINTED
-    return [
-        f"{format_bytes(peak['bytes'])} was alive at the peak{whose}:",
-        *[
-            f"  {format_bytes(each['bytes'])}  {describe(each['file'], each['line'], each['function'])}"
-            for each in lines[:_PEAK_LINES_PRINTED]
-        ],
-        *[f"  and {plural(more, 'more line')}"] * (more > 0),
+    peak, total = run["peak"], format_bytes(run["peak_bytes"])
+    parts = [
+        f"{format_bytes(each['bytes'])} from {describe(each['file'], each['line'], each['function'])}"
+        for each in peak["lines"][:_PEAK_LINES_PRINTED]
     ]
+    if not parts:
+        return f"Peak: {total}."
+    more = len(peak["lines"]) - len(parts)
+    lines = ", ".join(parts + [f"and {plural(more, 'more line')}"] * bool(more))
+    if len(run["processes"]) > 1:
+        return (
+            f"Peak: {total}. Process {peak['pid']} had the highest, {format_bytes(peak['bytes'])}: {lines}."
+        )
+    if peak["bytes"] < run["peak_bytes"]:
+        return f"Peak: {total}. Without the memory that has no line, {format_bytes(peak['bytes'])}: {lines}."
+    return f"Peak: {total}, of which {lines}."
 
 
 def summary(run: dict[str, Any]) -> list[str]:
-    """How the run ended, and where each device's memory was then."""
+    """The peak, how the run ended, and where each device's memory was then."""
     processes = run["processes"]
     facts = []
     if not run["finished"]:
@@ -70,22 +73,21 @@ def summary(run: dict[str, Any]) -> list[str]:
         facts.append(f"the program ended with {ending}")
     if rose := sum(row["trend"].startswith("rose") for row in rows(run)):
         facts.append(f"{plural(rose, 'line')} rose and never fell, which may be set-up or a leak")
-    lines = [f"Note: {', '.join(facts)}."] if facts else []
+    lines = [_peak(run)]
     active = [each for each in processes if each["devices"] or each["notes"]]
     for process in active[:_PROCESSES_PRINTED]:
         prefix = f"Process {process['pid']} ({process['name']}): " if len(processes) > 1 else ""
+        lines += [f"{prefix}{note}" for note in process["notes"]]
         for device in process["devices"]:
             name = f" ({device['name']}, {format_bytes(device['total_bytes'])})" if device["name"] else ""
             moment = "at the end" if process["finished"] or not device["name"] else "when last seen"
             lines.append(f"{prefix}{device['id']}{name} {moment}: {device['text']}.")
-        lines += [f"{prefix}{note}" for note in process["notes"]]
     if len(active) > _PROCESSES_PRINTED:
         lines.append(f"And {len(active) - _PROCESSES_PRINTED:,} more processes, which --json lists.")
-    totals = f"Peak: {format_bytes(run['peak_bytes'])}."
     if run["allocations"] is not None:
         contexts = sum(each["contexts_made"] for each in processes)
-        totals += f" {plural(run['allocations'], 'allocation')}, {plural(contexts, 'context')} made."
-    return [*lines, totals]
+        lines.append(f"{plural(run['allocations'], 'allocation')}, {plural(contexts, 'context')} made.")
+    return lines + [f"Note: {', '.join(facts)}."] * bool(facts)
 
 
 def rows(run: dict[str, Any]) -> list[Row]:
@@ -111,10 +113,7 @@ def render_text(report: Report) -> str:
         lines.append(
             f"And {plural(len(run['findings']) - _FINDINGS_PRINTED, 'more finding')}; --html lists them."
         )
-    if run["findings"]:
-        lines += [*reservations(run), "", *summary(run), *peak_lines(run)]
-    else:  # Then what matters most is what was alive at the peak.
-        lines += [*peak_lines(run), *summary(run)]
+    lines += [*reservations(run), ""] * bool(run["findings"]) + summary(run)
     table = rows(run)
     for row in table[:_ROWS_PRINTED]:
         lines += ["", _row_heading(row), *[f"    {row['source']}"] * bool(row["source"])]
@@ -128,7 +127,9 @@ def _row_heading(row: Row) -> str:
     facts = []
     if row["held"] or row["count"]:
         facts.append(f"{format_bytes(row['held'])} in {plural(row['count'], 'buffer')}")
-    if row["most"] > row["held"]:
+    if (at_peak := row.get("at_peak", 0)) not in (0, row["held"]):
+        facts.append(f"{format_bytes(at_peak)} at the peak")
+    if row["most"] > max(row["held"], at_peak):
         facts.append(f"up to {format_bytes(row['most'])}")
     if row["trend"]:
         facts.append(

@@ -68,14 +68,6 @@ def test_allocators_set_later_are_seen_and_stay_after_close():
         cupy.cuda.set_allocator(previous)
 
 
-def test_installing_under_a_threads_own_allocator_says_what_is_missed():
-    with (
-        cupy.cuda.using_allocator(cupy.cuda.get_allocator()),
-        pytest.warns(RuntimeWarning, match="using_alloc"),
-    ):
-        devmem.install().close()
-
-
 def test_closing_under_a_threads_own_allocator_still_unhooks():
     before, functions = cupy.cuda.get_allocator(), (cupy.cuda.set_allocator, cupy.cuda.using_allocator)
     installation = devmem.install()

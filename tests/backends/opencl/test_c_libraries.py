@@ -81,7 +81,7 @@ def test_its_memory_is_tracked_by_the_line_that_called_it(library, queue):
         first, line = library.make(queue.context.int_ptr, 2000), here()
         second = library.make_in_a_thread(queue.context.int_ptr)
         sites = {site.live_bytes: f"{site.file}:{site.line}" for site in devmem.snapshot().sites}
-        assert sites[2000].endswith(line) and sites[3000] == "<unknown>:0"
+        assert sites[2000].endswith(line) and sites[3000].endswith("client.so:0")
         with devmem.no_leaks():  # What was made before the block is no leak of the block's.
             library.drop(library.make(queue.context.int_ptr, 2000))
         with pytest.raises(devmem.LeakError, match=here(1)), devmem.no_leaks():
@@ -232,5 +232,5 @@ def test_devmem_run_judges_its_memory(path, tmp_path, loop, status):
         "made = lambda: [library.make(context, 1 << 20) for _ in range(99)]\n" + loop
     )
     result = python("-m", "devmem", "run", "--fail-on-leak", "job.py", cwd=tmp_path)
-    expected = "job.py:4 in <module> kept growing" if status else "no leak found"
+    expected = "client.so, kept growing" if status else "no leak found"
     assert result.returncode == status and expected in result.stderr, result.stderr

@@ -69,12 +69,12 @@ def test_buffers_behave_as_before():
         assert (type(made), made.size, made.flags) == (real, 1001, cl.mem_flags.READ_ONLY)
         assert all(isinstance(each, cl.Buffer | None) for each in (made, earlier, tagged))
         assert issubclass(Tagged, cl.Buffer) and Tagged.__bases__ == (real,) and not isinstance(made, Tagged)
-        assert cl.Buffer.from_int_ptr(made.int_ptr) == made and external() == 1006
+        assert cl.Buffer.from_int_ptr(made.int_ptr) == made and external() == 1014
         part = made[:128]
         del made
-        assert external() == 1006 and part.size == 128
+        assert external() == 1014 and part.size == 128
         del part
-        assert external() == 5
+        assert external() == 13
 
 
 def test_devmems_own_memory_is_not_counted_twice():

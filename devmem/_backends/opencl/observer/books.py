@@ -11,6 +11,7 @@ import weakref
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...._core import holds, log
+from ...._core.gaps import note_gap
 from ...._core.ledger import Misuse, ledger
 from ...._core.units import format_bytes
 from ...._native.sites import describe
@@ -39,7 +40,7 @@ def start() -> bool:
 def _collect() -> None:
     native.collect()
     for path in native.take_failures():
-        ledger.note_gap(f"the OpenCL calls of {os.fsdecode(path)} could not be watched")
+        note_gap(f"the OpenCL calls of {os.fsdecode(path)} could not be watched")
         log.warning(
             "cannot watch the OpenCL calls of %s. Its memory is not tracked. Before it works on a buffer of "
             "devmem's, call used_on() with its queue.",
@@ -77,7 +78,7 @@ def library_at(path: bytes) -> CallSite:
 
 
 def could_not_listen(error: Exception) -> None:
-    ledger.note_gap(f"a C library's allocation could not be counted ({error!r})")
+    note_gap(f"a C library's allocation could not be counted ({error!r})")
 
 
 def failed(account: Account, nbytes: int, is_over_limit: bool, calls: list[CallSite] | None) -> None:
