@@ -83,7 +83,9 @@ def new_peaks(peer):
     def beside(count):
         source = "\n".join(["kept = []", *["kept.append(devmem.alloc(256))"] * count])
         with devmem.Pool(), devmem.scope():
-            devmem.close([devmem.alloc(256) for _ in range(count + 20_000)])  # So that the pool has the blocks.
+            devmem.close(
+                [devmem.alloc(256) for _ in range(count + 20_000)]
+            )  # So that the pool has the blocks.
             ledger.stacks = ledger.new_stack_table()
             exec(compile(source, "lines.py", "exec"), {"devmem": devmem})
             with devmem.peak():
@@ -98,9 +100,7 @@ def new_peaks(peer):
 def many_ranks(peer):
     if not hasattr(peer, "cl"):  # It uses no device.
         return
-    script = (
-        "import time, devmem\nkept = []\nfor _ in range(300):\n    kept.append(devmem.alloc(4096)); time.sleep(0.01)"
-    )
+    script = "import time, devmem\nkept = []\nfor _ in range(300):\n    kept.append(devmem.alloc(4096)); time.sleep(0.01)"
     run = partial(subprocess.run, check=True, capture_output=True)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "job.py").write_text(script)
@@ -109,7 +109,9 @@ def many_ranks(peer):
             Path(folder, f"{rank}.json").hardlink_to(Path(folder, "job.json"))
 
         def show(count):
-            return lambda: run([sys.executable, "-m", "devmem", "show", *[f"{n}.json" for n in range(count)]], cwd=folder)
+            return lambda: run(
+                [sys.executable, "-m", "devmem", "show", *[f"{n}.json" for n in range(count)]], cwd=folder
+            )
 
         yield "devmem show of 1,000 ranks", "of 100", *compare(show(1000), show(100), number=1, repeat=3)
 

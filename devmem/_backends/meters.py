@@ -152,6 +152,8 @@ class NvidiaMeter:
     def _ask(self, question: Callable[[Any, Any], Any]) -> list[Any]:
         """The card's answer, or else those of its MIG instances: a split card's own needs privileges."""
         nvml, answers = _nvml(), []
+        if nvml is None:
+            return []
         with suppress(Exception):
             card = nvml.nvmlDeviceGetHandleByPciBusId(self._bus_id)
             with suppress(Exception):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 from typing import TYPE_CHECKING, Any, Protocol, cast
@@ -71,11 +72,16 @@ class Backend(Protocol):
         """Empty the library's own caches on every device, and return the device bytes given back."""
 
 
+@functools.cache
+def _import_backend(name: str) -> object:
+    return importlib.import_module(f"{PACKAGE}.{name}.backend")
+
+
 def load(name: str) -> Backend:
     """Import a back end, or raise `NoDeviceError` with the reason and the remedy."""
     ledger.check_fork()
     try:
-        backend = importlib.import_module(f"{PACKAGE}.{name}.backend")
+        backend = _import_backend(name)
     except Exception as error:
         missing = isinstance(error, ModuleNotFoundError) and error.name == LIBRARIES[name]
         reason = "is not installed" if missing else f"fails to import ({_one_line(error)})"

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+
 PREFIXES = "kmgtpe"
 
 
+@functools.lru_cache(256)  # `report()` writes the same figures in each step of a healthy loop.
 def format_bytes(nbytes: float, *, signed: bool = False) -> str:
     """Write a size in binary units, such as ``48.0 MiB``."""
     sign = "-" if nbytes < 0 else "+" if signed else ""

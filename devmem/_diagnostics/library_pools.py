@@ -35,23 +35,18 @@ def library_pools() -> list[LibraryPool]:
         if not getattr(sys.modules[loader.LIBRARIES[name]].__spec__, "_initializing", False):
             with suppress(Exception):
                 found += loader.load(name).library_pools()
-    with suppress(Exception):
-        found += pytorch.pools()
+    if "torch" in sys.modules:
+        with suppress(Exception):
+            found += pytorch.pools()
     return found
 
 
-def by_library(account: Account, pools: list[LibraryPool]) -> dict[str, PoolUsage]:
-    """Each library's share of a device."""
-    usage: dict[str, PoolUsage] = {}
+def total_usage(account: Account, pools: list[LibraryPool]) -> PoolUsage:
+    in_use = cached = 0
     for pool in pools:
         if pool.device_id == account.id:
-            before = usage.get(pool.library, PoolUsage())
-            usage[pool.library] = PoolUsage(before.in_use + pool.in_use, before.cached + pool.cached)
-    return usage
-
-
-def total_usage(account: Account, pools: list[LibraryPool]) -> PoolUsage:
-    return PoolUsage(*map(sum, zip(*by_library(account, pools).values(), strict=True)))
+            in_use, cached = in_use + pool.in_use, cached + pool.cached
+    return PoolUsage(in_use, cached)
 
 
 def hooked_library(account: Account) -> str:
@@ -60,7 +55,7 @@ def hooked_library(account: Account) -> str:
 
 
 def hooked_usage(account: Account, pools: list[LibraryPool]) -> PoolUsage:
-    return by_library(account, pools).get(hooked_library(account), PoolUsage())
+    return total_usage(account, [each for each in pools if each.library == hooked_library(account)])
 
 
 def pinning_lines(account: Account, cached: int) -> dict[Line, tuple[int, int]]:

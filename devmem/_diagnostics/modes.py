@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from .._core import leaks
 from .._core.settings import switch
 from .._core.units import format_bytes
-from .._tracking.switch import keep_tracking
+from .._tracking.switch import keep_tracking, update_hooks
 
 if TYPE_CHECKING:
     from .._core.sanitizer.switch import Sanitize
@@ -52,9 +52,11 @@ def sanitize(on: bool = True) -> Sanitize:
     """
     from .._core.sanitizer.switch import set_sanitizing  # Here, as it loads NumPy.
 
+    setting = set_sanitizing(on)
     if on:
         keep_tracking()
-    return set_sanitizing(on)
+        update_hooks()
+    return setting
 
 
 def follow_settings() -> None:

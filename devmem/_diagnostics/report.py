@@ -20,6 +20,7 @@ from .untracked import Readings
 if TYPE_CHECKING:
     from logging import Logger
 
+    from .._core.backend import Meter
     from .snapshot import Snapshot
 
 _GROWING_SHOWN = 3
@@ -29,6 +30,8 @@ class _Reporter:
     def __init__(self) -> None:
         self.trends = Trends()
         self._readings = Readings(for_a_loop=True)
+        self._latest: Snapshot | None = None
+        self._explained: dict[Meter, int] = {}
         self._written: Snapshot | None = None
         self._written_at = -math.inf
         self._peak = 0  # With what only the libraries' own figures show.
@@ -36,9 +39,11 @@ class _Reporter:
     def step(self, label: object, interval: float) -> tuple[Snapshot, str | None, bool]:
         """The snapshot, the line if one is due, and whether anything keeps growing."""
         now, is_due = books(), time.monotonic() - self._written_at >= interval
-        self._readings.update(explained(now), fresh=is_due)
+        if now is not self._latest:  # `books()` gives the same object while nothing changes.
+            self._latest, self._explained = now, explained(now)
+            self._peak = max(self._peak, now.peak_bytes, now._in_use())
+        self._readings.update(self._explained, is_shown=is_due)
         growing = self.trends.add(now, self._readings)
-        self._peak = max(self._peak, now.peak_bytes, now._in_use())
         line = None
         if is_due:
             name = "" if label is None else f" [{printable(str(label))}]"
@@ -63,7 +68,7 @@ class _Reporter:
 
 def _change(before: Snapshot | None, now: Snapshot) -> str:
     """Since the last line: the change, and the source line that did most of it."""
-    if before is None or not (change := now._in_use() - before._in_use()):
+    if before is None or before is now or not (change := now._in_use() - before._in_use()):
         return ""
     by_line = held_by_line(now)
     by_line.subtract(held_by_line(before))

@@ -6,7 +6,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._core import holds
 from .._core.ledger import ledger
@@ -21,7 +21,7 @@ from .untracked import Readings
 if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator
 
-    from .._core.backend import Meter
+    from .._core.backend import LibraryPool, Meter
     from .._core.ledger import Account, Line
 
 _SITES_SHOWN = 10
@@ -121,7 +121,7 @@ class Snapshot:
 
     def _in_use(self) -> int:
         """What is held, and what the libraries' pools have in use. An array in both figures counts once."""
-        if self.devices:
+        if len(self.devices) > 1:
             return sum(device._in_use() for device in self.devices.values())
         return self.live_bytes + self.retained_bytes + max(self.external_bytes, self.library_bytes)
 
@@ -210,9 +210,32 @@ def sum_sites(terms: Iterable[tuple[Site, int]]) -> tuple[Site, ...]:
     return tuple(sorted(sites, key=lambda site: (-site._held(), site.file, site.line, site.label or "")))
 
 
-def _read(account: Account, library: PoolUsage) -> Snapshot:
-    reading, on_host = account.read(), ledger.pinned_accounts.get(account.id)
-    pinned = DeviceReading(0, 0, 0, 0, []) if on_host is None else on_host.read()
+class _RawReading(NamedTuple):
+    """All that a device's snapshot is made from."""
+
+    device: DeviceReading
+    pinned: DeviceReading
+    library: PoolUsage
+    library_pinned: int
+    context_count: int
+
+
+_NOTHING = DeviceReading(0, 0, 0, 0, [])
+
+
+def _read(account: Account, pools: list[LibraryPool]) -> _RawReading:
+    on_host = ledger.pinned_accounts.get(account.id)
+    return _RawReading(
+        account.read(),
+        _NOTHING if on_host is None else on_host.read(),
+        total_usage(account, pools),
+        account.library_pinned.held,
+        account.context_count(),
+    )
+
+
+def _snapshot_of(raw: _RawReading) -> Snapshot:
+    reading, pinned, library = raw.device, raw.pinned, raw.library
     live = sum(row.live_bytes for row in reading.sites)
     retained = sum(row.retained_bytes for row in reading.sites)
     sites = [
@@ -234,24 +257,37 @@ def _read(account: Account, library: PoolUsage) -> Snapshot:
         peak_bytes=reading.peak,
         external_bytes=sum(row.external_bytes for row in reading.sites),
         leaked_count=reading.leaked_count + pinned.leaked_count,
-        pinned_bytes=pinned.reserved + account.library_pinned.held,
+        pinned_bytes=pinned.reserved + raw.library_pinned,
         library_bytes=library.in_use,
         library_cached_bytes=library.cached,
         driver_allocs=reading.driver_allocs,
-        context_count=account.context_count(),
+        context_count=raw.context_count,
         sites=sum_sites((site, 1) for site in sites),  # Two threads may each have made a row for one line.
     )
 
 
+_latest: tuple[object, Snapshot] = (None, Snapshot())
+
+
 def books() -> Snapshot:
     """A snapshot without `untracked_bytes`, which asks the system and so costs more than the rest."""
+    global _latest
     holds.release_ended()
     pools = library_pools()
-    devices = {
-        name: _read(account, total_usage(account, pools))
-        for name, account in sorted(dict(ledger.accounts).items())
-    }
-    return dataclasses.replace(merge(devices.values()), peak_bytes=ledger.peak, devices=_Devices(devices))
+    raw = {name: _read(account, pools) for name, account in sorted(dict(ledger.accounts).items())}
+    # A healthy loop holds the same at each step, and making the snapshot is most of the cost.
+    readings, (earlier, total) = (raw, ledger.peak), _latest
+    if readings != earlier:
+        devices = {name: _snapshot_of(each) for name, each in raw.items()}
+        summed = next(iter(devices.values())) if len(devices) == 1 else merge(devices.values())
+        total = _changed(summed, peak_bytes=readings[1], devices=_Devices(devices))
+        _latest = (readings, total)
+    return total
+
+
+def _changed(snapshot: Snapshot, **figures: Any) -> Snapshot:
+    """As `dataclasses.replace`, in a third of the time."""
+    return Snapshot(**vars(snapshot) | figures)
 
 
 def snapshot() -> Snapshot:
@@ -292,12 +328,13 @@ def with_readings(total: Snapshot, *, fresh: bool = False) -> Snapshot:
 
 def with_untracked(total: Snapshot, untracked: Mapping[Meter, int]) -> Snapshot:
     """`total` with these figures for `untracked_bytes`."""
+    if not untracked:
+        return total
     meters = meters_of(total)
     known = [meter for meter in meters if meter in untracked]
     by_device = {name: untracked[meter] for meter in known for name in meters[meter]}
     devices = {
-        name: dataclasses.replace(device, untracked_bytes=by_device.get(name))
-        for name, device in total.devices.items()
+        name: _changed(device, untracked_bytes=by_device.get(name)) for name, device in total.devices.items()
     }
     in_all = sum(untracked[meter] for meter in known) if known else None
-    return dataclasses.replace(total, untracked_bytes=in_all, devices=_Devices(devices))
+    return _changed(total, untracked_bytes=in_all, devices=_Devices(devices))

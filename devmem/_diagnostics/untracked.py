@@ -37,28 +37,28 @@ class Reading(NamedTuple):
 class Readings:
     """Keeps each meter's figure less what the books explain, which stays right as buffers come and go.
 
-    With `for_a_loop`, a slow meter's reading always serves for a second, and the whole card's figure stands
-    in where the process has none.
+    With `for_a_loop`, a slow meter's reading serves for a second unless it is to be shown, and the whole card's
+    figure stands in where the process has none.
     """
 
     def __init__(self, *, for_a_loop: bool) -> None:
         self._for_a_loop = for_a_loop
         self._latest: dict[Meter, Reading] = {}
 
-    def update(self, explained: Mapping[Meter, int], *, fresh: bool = False) -> None:
+    def update(self, explained: Mapping[Meter, int], *, fresh: bool = False, is_shown: bool = False) -> None:
         """`explained` has each meter with the bytes that the books explain. With `fresh`, all are asked."""
         latest = {}
         for meter, nbytes in explained.items():
             last = self._latest.get(meter)
-            if last is None or fresh or not meter.is_slow or not self._serves(last):
+            if last is None or fresh or not meter.is_slow or not self._serves(last, is_shown):
                 last = self._read(meter, nbytes, last)
             latest[meter] = last
         self._latest = latest
 
-    def _serves(self, reading: Reading) -> bool:
+    def _serves(self, reading: Reading, is_shown: bool) -> bool:
         age = time.monotonic() - reading.taken_at
         is_costly = reading.usual_seconds > _QUICK and age < _SHARE * reading.usual_seconds
-        return age < _MAX_AGE and (self._for_a_loop or is_costly)
+        return age < _MAX_AGE and (is_costly or (self._for_a_loop and not is_shown))
 
     def _read(self, meter: Meter, explained: int, last: Reading | None) -> Reading:
         began, own = time.monotonic(), meter.process_bytes()

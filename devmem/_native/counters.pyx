@@ -105,7 +105,8 @@ cdef class DeviceTotals:
         finally:
             if collecting:
                 PyGC_Enable()
-        return DeviceReading(*figures, [SiteReading(*each) for each in rows])
+        # The constructors of named tuples are slow Python functions.
+        return tuple.__new__(DeviceReading, (*figures, [tuple.__new__(SiteReading, each) for each in rows]))
 
 
 @cython.final

@@ -20,6 +20,7 @@ _lock = threading.RLock()
 _handles: set[Installation] = set()
 _undo = ExitStack()
 _hooked: set[str] = set()
+_hooked_arrays: set[str] = set()
 
 
 class Installation:
@@ -35,6 +36,7 @@ class Installation:
             ledger.pooling = any(each._pool for each in _handles)
             if not _handles:
                 _hooked.clear()
+                _hooked_arrays.clear()
                 _undo.close()
 
     def __enter__(self) -> Self:
@@ -73,9 +75,14 @@ def _open(handle: Installation) -> Installation:
             books.track(_undo)
         _handles.add(handle)
         ledger.pooling = any(each._pool for each in _handles)
+    update_hooks()
+    return handle
+
+
+def update_hooks() -> None:
+    """Call it after turning the sanitizer on, which needs one hook more."""
     for name in loader.imported():
         _hook(name)
-    return handle
 
 
 def _stop(finder: AfterImport) -> None:
@@ -85,15 +92,22 @@ def _stop(finder: AfterImport) -> None:
 
 
 def _hook(name: str) -> None:
+    unseen = []
     try:
         hooks = importlib.import_module(f"{loader.PACKAGE}.{name}.hooks")
         with _lock:
-            if name in _hooked or not _handles:
-                return
-            _hooked.add(name)
-            unseen = hooks.hook(_undo)
+            if _handles and name not in _hooked:
+                _hooked.add(name)
+                unseen = hooks.hook(_undo)
+            if (
+                _handles
+                and name not in _hooked_arrays
+                and (ledger.pooling or ledger.sanitizer or ledger.observer)
+            ):
+                _hooked_arrays.add(name)
+                hooks.hook_arrays(_undo)
     except Exception as error:  # A version that we do not know must not stop the program under test.
         unseen = [f"{loader.LIBRARIES[name]} ({type(error).__name__}: {error})"]
     if unseen:
         note_gap(f"devmem could not track {'; '.join(unseen)}")
-        warnings.warn(f"devmem cannot track {'; '.join(unseen)}.", RuntimeWarning, stacklevel=4)
+        warnings.warn(f"devmem cannot track {'; '.join(unseen)}.", RuntimeWarning, stacklevel=5)

@@ -67,7 +67,9 @@ if __name__ == "__main__":
 )
 def test_guard_bytes_are_read_before_a_sudden_end(examine, ending):
     code, _, run = examine(OVERRUN + ending, flags=["--sanitize"])
-    assert (code, kinds(run), run["unchecked"]) == (1, ["corruption"], []) and not run["processes"][0]["error"]
+    assert (code, kinds(run), run["unchecked"]) == (1, ["corruption"], []) and not run["processes"][0][
+        "error"
+    ]
 
 
 def test_guard_bytes_that_were_never_read_are_named(examine):

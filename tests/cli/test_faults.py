@@ -19,7 +19,10 @@ KERNEL = 'k = cl.Program(q.context, "kernel void k(global int *x, long n) { x[n]
     [
         ("import faulthandler; faulthandler.enable(); ctypes.string_at(8)", "SIGSEGV"),
         ("os.abort()", "SIGABRT"),
-        ("f = open('f', 'w+b', 0); f.write(b'x'); m = mmap.mmap(f.fileno(), 1); f.truncate(0); m[0]", "SIGBUS"),
+        (
+            "f = open('f', 'w+b', 0); f.write(b'x'); m = mmap.mmap(f.fileno(), 1); f.truncate(0); m[0]",
+            "SIGBUS",
+        ),
         (f"{KERNEL}; k(q, (1,), None, x.data, numpy.int64(1 << 44)).wait()", "SIGSEGV"),
     ],
     ids=["beside faulthandler", "abort", "bus error", "in the driver's thread"],

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import devmem
+from tests.cli.test_run import UPLOAD
 from tests.support import KiB, MiB, here, run
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -103,3 +104,17 @@ def test_ipython_shows_why_as_text_and_has_a_cell_magic(tmp_path):
     leaking, healthy = run(code, env={"IPYTHONDIR": str(tmp_path)}).stdout.split("devmem: ")[1:]
     assert "kept growing" in leaking and "`kept`, a global" in leaking and "left open" not in leaking
     assert healthy.startswith("no leak found") and "\n  held by __main__.kept[0]" in healthy
+
+
+def test_the_extension_starts_tracking_and_a_failed_cells_traceback_is_named(backend, tmp_path):
+    code = rf"""
+        from IPython.core.interactiveshell import InteractiveShell
+        cell = InteractiveShell.instance().run_cell
+        cell("%load_ext devmem\nimport devmem")
+        cell({UPLOAD[backend]!r} + "\nolder = new(100)\nprint('seen', devmem.snapshot().external_bytes)")
+        cell("def train():\n    big = new(8 << 20)\n    1 / 0")
+        cell("%%devmem\ntrain()")
+    """
+    output = run(code, env={"IPYTHONDIR": str(tmp_path)}).stdout
+    lead = output.partition("devmem: ")[2].split("\n")[1]
+    assert "seen 100" in output and "8.0 MiB" in lead and "the traceback" in lead and "clear_frames" in lead

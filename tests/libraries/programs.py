@@ -6,6 +6,7 @@ import sys
 import numpy as np
 
 rng = np.random.default_rng(0)
+FRAMES = int(sys.argv[2]) if len(sys.argv) > 2 else 0  # For a long loop.
 
 
 def reikna():
@@ -18,7 +19,7 @@ def reikna():
     data = thread.to_device(host)
     for computation in (FFT(data), Transpose(data), Reduce(data, predicate_sum(host.dtype), axes=(1,))):
         compiled, output = computation.compile(thread), computation.parameter.output
-        for _ in range(3):
+        for _ in range(FRAMES or 3):
             result = thread.empty_like(output)
             compiled(result, data)
             yield result.get()
@@ -32,17 +33,23 @@ def silx():
 
     image = rng.random((100, 120), np.float32)
     for _ in range(2):
-        yield MedianFilter2D(image.shape, (5, 5)).medfilt2d(image)
-        yield Convolution(image.shape, np.float32([1, 2, 3, 2, 1]))(image)
-        yield np.array(Statistics(template=image)(image), np.float64)
-        yield Backprojection(image.shape).backprojection(image)
+        median, blur = (
+            MedianFilter2D(image.shape, (5, 5)),
+            Convolution(image.shape, np.float32([1, 2, 3, 2, 1])),
+        )
+        statistics, projection = Statistics(template=image), Backprojection(image.shape)
+        for _ in range(FRAMES // 2 or 1):
+            yield median.medfilt2d(image)
+            yield blur(image)
+            yield np.array(statistics(image), np.float64)
+            yield projection.backprojection(image)
 
 
 def pyfai():
     import pyFAI
 
     geometry = pyFAI.load({"detector": "Pilatus100k", "distance": 0.1, "wavelength": 1e-10})
-    for _ in range(3):
+    for _ in range(FRAMES or 3):
         image = rng.poisson(100, geometry.detector.shape).astype(np.int32)
         for method in [("bbox", "csr", "opencl"), ("no", "lut", "opencl")]:
             result = geometry.integrate1d(image, 200, method=method, error_model="poisson")

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 _CAPTURE_MODE_RELAXED = 2
 _CAPTURE_IS_ACTIVE = _NO_DESTRUCTOR_SYNC = _MOVE_REFERENCE = 1
 
+_handles: dict[int, int] = {}  # The driver's own for each device, once it has started.
+
 
 @functools.cache
 def _driver(kind: type[ctypes.CDLL] = ctypes.CDLL) -> ctypes.CDLL | None:
@@ -40,16 +42,21 @@ def devices_in_use() -> list[int]:
     driver = _driver(ctypes.PyDLL)
     if driver is None:
         return _all_devices()
-    count, device, flags, active = ctypes.c_int(), ctypes.c_int(), ctypes.c_uint(), ctypes.c_int()
-    if driver.cuDeviceGetCount(ctypes.byref(count)):  # The driver has not been started.
-        return _all_devices() if ledger.driver_loaded else []
-    return [
-        index
-        for index in range(count.value)
-        if not driver.cuDeviceGet(ctypes.byref(device), index)
-        and not driver.cuDevicePrimaryCtxGetState(device, ctypes.byref(flags), ctypes.byref(active))
-        and active.value
-    ]
+    if not _handles:
+        count, device = ctypes.c_int(), ctypes.c_int()
+        if driver.cuDeviceGetCount(ctypes.byref(count)):  # The driver has not been started.
+            return _all_devices() if ledger.driver_loaded else []
+        _handles.update(
+            {
+                index: device.value
+                for index in range(count.value)
+                if not driver.cuDeviceGet(ctypes.byref(device), index)
+            }
+        )
+    active = ctypes.c_int()
+    results = ctypes.byref(ctypes.c_uint()), ctypes.byref(active)
+    ask = driver.cuDevicePrimaryCtxGetState
+    return [index for index, device in _handles.items() if not ask(device, *results) and active.value]
 
 
 def _all_devices() -> list[int]:

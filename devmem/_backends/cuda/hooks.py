@@ -158,6 +158,10 @@ def _gives_plain_memory(allocator: Callable[[int], Any], pool: MemoryPool | None
     return bool(runtime.pointerGetAttributes(allocator(1).ptr).type == runtime.memoryTypeDevice)
 
 
+def hook_arrays(undo: ExitStack) -> None:
+    pass  # Every array passes the allocator.
+
+
 def hook(undo: ExitStack) -> list[str]:
     """Hook CuPy, and return what the hooks fail to see."""
     tracker = _Tracker()

@@ -16,7 +16,8 @@ cdef extern from *:
 
     template <int index>
     static PyObject *counted_call(PyObject *kernel, PyObject *arguments, PyObject *options) {
-        launch_count->fetch_add(1, std::memory_order_relaxed);
+        // Cheaper than an atomic addition. It could only miss a launch of OpenCL's at the same moment.
+        launch_count->store(launch_count->load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
         return real_calls[index](kernel, arguments, options);
     }
 

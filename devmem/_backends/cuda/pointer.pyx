@@ -18,8 +18,10 @@ from ..._core import ledger as _books
 cdef extern from *:
     """
     #define devmem_set(descriptor, owner, value) Py_TYPE(descriptor)->tp_descr_set(descriptor, owner, value)
+    #define devmem_get(descriptor, owner) Py_TYPE(descriptor)->tp_descr_get(descriptor, owner, NULL)
     """
     int set_field "devmem_set"(descriptor, owner, value) except -1
+    object get_field "devmem_get"(descriptor, owner)
 
 
 class PoolMemory(BaseMemory):
@@ -38,17 +40,18 @@ class WatchedMemory(BaseMemory):
 
 
 cdef enum:
+    LARGE = 1 << 20
     RECENT = 1021
 
 
 cdef ProcessTotals process = _books.ledger
 cdef str TAG = _books.KEEPALIVE_ATTRIBUTE
-cdef object LARGE = 1 << 20
 cdef object MemoryPointer = _MemoryPointer
 cdef object pool_memory = PoolMemory, watched_memory = WatchedMemory
-# The fields' descriptors, which save a search of the class for each assignment.
+# The fields' descriptors, which save a search of the class for each use.
 cdef object PTR = PoolMemory.ptr, SIZE = PoolMemory.size, DEVICE_ID = PoolMemory.device_id
 cdef object KEEPALIVE = PoolMemory.keepalive, LOAN = PoolMemory.loan
+cdef object MEM = MemoryPointer.mem, ADDRESS = MemoryPointer.ptr, DEVICE = MemoryPointer.device_id
 
 
 cdef inline _memory_of(Allocation allocation, Keepalive keepalive):
@@ -102,29 +105,29 @@ cdef class Watcher:
         self._can_tag = type(pool) is MemoryPool and PooledMemory.__dictoffset__ != 0
 
     def __call__(self, size):
-        cdef size_t address
+        cdef size_t address, nbytes = size
         if process.pooling or process.sanitizer is not None or process.cap_for is not None:
             if (pointer := self._tracker.intercept(self.inner, self._pool, size)) is not None:
                 return pointer
         try:
-            is_large = self._pool is not None and size >= LARGE
+            is_large = self._pool is not None and nbytes >= LARGE
             pointer = self._ask_pool(size) if is_large else self._allocate(size)
         except Exception as error:
             self._tracker.failed(self._pool, size, error)
             raise
-        if not size:
+        if not nbytes:
             return pointer
-        real = pointer.mem
+        real = get_field(MEM, pointer)
         if not self._can_tag and (type(real) in (pool_memory, watched_memory) or hasattr(real, TAG)):
             return pointer  # It is on the books already.
-        address, device = pointer.ptr, pointer.device_id
-        account = self._accounts.get(device) or self._tracker.account(device)
-        if account is None:  # The hooks were undone.
+        address, device = get_field(ADDRESS, pointer), get_field(DEVICE, pointer)
+        account = self._accounts.get(device)
+        if account is None and (account := self._tracker.account(device)) is None:  # The hooks were undone.
             return pointer
         if self._addresses[address % RECENT] != address and self._pool is not None:
             self._addresses[address % RECENT] = address
             self._tracker.note_stream(account)
-        keepalive = track_external(account, size, address)
+        keepalive = track_external(account, nbytes, address)
         if self._can_tag:
             setattr(real, TAG, keepalive)
             return pointer

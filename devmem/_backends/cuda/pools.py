@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +29,7 @@ tracked: dict[int, Any] = {}
 _has_met_others = False  # Whether it is worth searching Python's objects for pools.
 
 
+@functools.cache
 def account_of(index: int) -> Account:
     return ledger.account(describe(index), meter(index))
 
@@ -36,7 +38,7 @@ def note_pool(allocator: object) -> Any:
     """The pool whose `malloc` an allocator is, if it is one."""
     global _has_met_others
     pool = getattr(allocator, "__self__", None)
-    if not all(hasattr(pool, f"{kind}_bytes") for kind in ("used", "free", "total")):
+    if not (hasattr(pool, "used_bytes") and hasattr(pool, "free_bytes") and hasattr(pool, "total_bytes")):
         return None
     _has_met_others |= pool is not cupy.get_default_memory_pool()
     return pool
@@ -78,7 +80,7 @@ def library_pools() -> list[LibraryPool]:
     usage = []
     for index in devices_in_use():
         with on_device(index):
-            if any(pool.total_bytes() for pool in pools):
+            if any([pool.total_bytes() for pool in pools]):
                 account = account_of(index)
                 used, cached = _usage(pools, account)
                 if used or cached:
@@ -100,9 +102,9 @@ def _usage(pools: set[Any], account: Account) -> tuple[int, int]:
     do too.
     """
     pending = account.library_pending
-    used = sum(pool.used_bytes() for pool in pools)
-    free = sum(pool.free_bytes() for pool in pools)
-    total = sum(pool.total_bytes() for pool in pools)
+    used = free = total = 0
+    for pool in pools:
+        used, free, total = used + pool.used_bytes(), free + pool.free_bytes(), total + pool.total_bytes()
     pending = max(pending, account.library_pending)  # Another thread may have begun a request meanwhile.
     return used, max(min(free, total - used - pending), 0)
 

@@ -120,25 +120,34 @@ def _expecting_a_new_object(original: Callable[..., Any]) -> Any:
     return staticmethod(from_int_ptr)
 
 
+def _wrap(
+    undo: ExitStack, owner: type, name: str, wrapper: Callable[..., Callable[..., Any]], *args: object
+) -> None:
+    original = getattr(owner, name)
+    patch(undo, owner, name, functools.wraps(original)(wrapper(original, *args)))
+
+
+_hooks = _Hooks()
+
+
+def hook_arrays(undo: ExitStack) -> None:
+    """For a mode that serves or counts whole arrays. Tracking alone is faster without this."""
+    if watching.start():
+        _wrap(undo, pyopencl.array.Array, "__init__", array_constructor, _hooks)
+
+
 def hook(undo: ExitStack) -> list[str]:
     """Hook PyOpenCL, and return what the hooks fail to see."""
     if not watching.start():
         return ["PyOpenCL's memory, as devmem cannot watch OpenCL's calls on this system"]
-    hooks = _Hooks()
-
-    def wrap(owner: type, name: str, wrapper: Callable[..., Callable[..., Any]], *args: object) -> None:
-        original = getattr(owner, name)
-        patch(undo, owner, name, functools.wraps(original)(wrapper(original, *args)))
-
     native.intercept_with(_intercept)
     undo.callback(native.intercept_with, None)
     undo.callback(pools.forget_all)
-    wrap(pyopencl.array.Array, "__init__", array_constructor, hooks)
     patch(undo, cl.MemoryObject, "from_int_ptr", _expecting_a_new_object(cl.MemoryObject.from_int_ptr))
     for pool, (giving, memory, taking) in _POOLS.items():
         if hasattr(pyopencl.tools, pool):  # SVM needs OpenCL 2.
             for method in giving:
-                wrap(getattr(pyopencl.tools, pool), method, pool_method, hooks, pools.known)
+                _wrap(undo, getattr(pyopencl.tools, pool), method, pool_method, _hooks, pools.known)
             for method in taking:
-                wrap(getattr(pyopencl.tools, memory), method, _ending_its_count)
+                _wrap(undo, getattr(pyopencl.tools, memory), method, _ending_its_count)
     return count_existing()

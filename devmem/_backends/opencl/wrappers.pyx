@@ -1,4 +1,4 @@
-"""The two hooks in Python that tracking needs besides the observer. Every temporary passes them."""
+"""The two hooks in Python that are needed besides the observer. Every temporary passes them."""
 
 from libc.stdint cimport uint64_t
 

@@ -79,27 +79,29 @@ def _frames(crash: BaseException | None) -> Iterator[FrameType]:
         yield from [frame for frame, _ in traceback.walk_stack(top)]
 
 
-def _roots(crash: BaseException | None) -> Iterator[tuple[Root, object]]:
+def _roots(crash: BaseException | None, users: bool) -> Iterator[tuple[Root, object]]:
+    """The user's variables with their values, or else all the others."""
     for frame in _frames(crash):
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         is_module = getattr(sys.modules.get(module), "__dict__", None) is frame.f_globals
-        if module.partition(".")[0] != _PACKAGE and (code.co_name != "<module>" or not is_module):
-            where = (is_users_file(code.co_filename), code.co_filename, frame.f_lineno or 0, code.co_name)
+        has_locals = module.partition(".")[0] != _PACKAGE and (code.co_name != "<module>" or not is_module)
+        if has_locals and is_users_file(code.co_filename) == users:
             for name, value in local_variables(frame).items():
-                yield Root(str(name), *where), value
-    for variable, value in contextvars.copy_context().items():
+                yield Root(str(name), users, code.co_filename, frame.f_lineno or 0, code.co_name), value
+    for variable, value in contextvars.copy_context().items() if users else ():
         if not variable.name.startswith(_PACKAGE):
             yield Root(f"{variable.name}.get()", True), value
-    if crash is None or crash is not getattr(sys, "last_value", None):
+    if users and (crash is None or crash is not getattr(sys, "last_value", None)):
         for name in ("last_traceback", "last_value"):
             yield Root(f"sys.{name}", True), getattr(sys, name, None)
     for module, names in _namespaces():
         file = names.get("__file__")
         file = file if isinstance(file, str) else ""
         is_users = module == "__main__" or bool(file and is_users_file(file))
-        if module.partition(".")[0] != _PACKAGE:
+        if module.partition(".")[0] != _PACKAGE and is_users == users:
+            file = file or _main_file(module)
             for name, value in sorted(dict(names).items(), key=lambda item: str(item[0]).startswith("_")):
-                yield Root(f"{module}.{name}", is_users, file or _main_file(module)), value
+                yield Root(f"{module}.{name}", users, file), value
 
 
 def _main_file(module: str) -> str:
@@ -155,11 +157,10 @@ class HeapSearch:
 
     def run(self, wanted: int | None, crash: BaseException | None, *, only_users: bool = False) -> None:
         """Search until `wanted` pieces of memory are found, or to the end."""
-        tiers: tuple[list[tuple[Root, object]], list[tuple[Root, object]]] = ([], [])
-        for root, value in _roots(crash):
-            if id(type(value)) not in _ATOMS:
-                tiers[not root.is_users].append((root, value))
-        for tier in tiers[: 1 if only_users else 2]:
+        for users in [True] if only_users else [True, False]:
+            if len(self.found) == wanted:
+                return
+            tier = [(root, value) for root, value in _roots(crash, users) if id(type(value)) not in _ATOMS]
             for root, value in tier:
                 if id(value) not in self._source:
                     self.roots.setdefault(id(value), []).append(root)

@@ -172,8 +172,11 @@ def chief_of(holders: Sequence[TensorHolder]) -> TensorHolder | None:
 
 
 def tensors_held_by(holder: TensorHolder) -> str:
-    graphs = ", and their autograd graphs" * holder["has_graphs"]
-    return f"{holder['name']} held {plural(holder['tensor_count'], 'tensor')}, {format_bytes(holder['nbytes'])}{graphs}"
+    count, graphs = (
+        plural(holder["tensor_count"], "tensor"),
+        " and their autograd graphs" * holder["has_graphs"],
+    )
+    return f"{count} of {format_bytes(holder['nbytes'])} in all{graphs}, held by {holder['name']}"
 
 
 def tensor_finding(rise: TensorRise) -> Finding:
@@ -182,7 +185,7 @@ def tensor_finding(rise: TensorRise) -> Finding:
     lines = [
         f"PyTorch's tensors kept growing on {rise.device}, by {format_bytes(rise.nbytes)}"
         + (f", in {holder['name']}" if holder else ""),
-        f"{tensors_held_by(holder)}{f'. {describe(*line)} adds to it' if line else ''}."
+        f"A search found {tensors_held_by(holder)}{f'. {describe(*line)} adds to it' if line else ''}."
         if holder
         else "The figure is PyTorch's own. devmem found no variable that holds them.",
         (holder and holder["advice"]) or KEEP_FEWER_TENSORS,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections import Counter
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from ..record import Card, Device, Held, Line, Record, Shortage
 
 _LINES_SHOWN, _THREADS_SHOWN = 3, 6
+_MESSAGE_LENGTH = 70
 _IN_PIECES = "work on it in pieces, as devmem.batches() does"
 _KEEP_LESS = "Keep less on the device: store results with .get(), drop arrays when done, or work in pieces."
 
@@ -48,7 +50,7 @@ def out_of_memory(record: Record, growing: Collection[Line]) -> list[tuple[Findi
 def _request(shortage: Shortage) -> str:
     place = describe_stack(shortage["line"], (), shortage["waiter"], shortage["library"])
     if not shortage["nbytes"]:
-        return f"{place} failed with {shortage['message'].rstrip('.')!r}"
+        return f"{place} failed with {textwrap.shorten(shortage['message'], _MESSAGE_LENGTH, placeholder='...')!r}"
     times = f", {plural(shortage['count'], 'time')}" * (shortage["count"] > 1)
     return f"{place} asked for {format_bytes(shortage['nbytes'])}{times}"
 

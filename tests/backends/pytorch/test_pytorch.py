@@ -214,19 +214,68 @@ def test_a_pluggable_allocator_disturbs_nothing(tmp_path):
 
 LOOP = """\
 import time, torch
-kept = []
-for step in range(40):
-    scratch = torch.empty(2 << 20, device="cuda"); time.sleep(0.02)
-    {keep}(torch.empty(1 << 20, device="cuda")); time.sleep(0.02)
+def main():
+    kept = []
+    for step in range(60):
+        scratch = torch.empty(8 << 20, device="cuda"); time.sleep(0.01)
+        {keep}(torch.empty(1 << 18, device="cuda"))
+main()
 """
 
 
+def examine(tmp_path, program):
+    (tmp_path / "train.py").write_text(program)
+    result = python("-m", "devmem", "run", "--fail-on-leak", "--json", "run.json", "train.py", cwd=tmp_path)
+    return result, json.loads((tmp_path / "run.json").read_text())["run"]["findings"]
+
+
 @pytest.mark.parametrize("leaks", [True, False])
-def test_devmem_run_names_the_line_that_keeps_tensors(tmp_path, leaks):
-    (tmp_path / "train.py").write_text(LOOP.format(keep="kept.append" if leaks else "id"))
-    result = python("-m", "devmem", "run", "--json", "run.json", "train.py", cwd=tmp_path)
-    findings = json.loads((tmp_path / "run.json").read_text())["run"]["findings"]
-    growth = [each for each in findings if "PyTorch's tensors kept growing on cuda:0" in each["text"]]
-    # A rise falls between two samples, so the line before shares the blame.
-    assert len(growth) == leaks and all("train.py:5" in each["text"] for each in growth), result.stderr
-    assert "by PyTorch)" in result.stderr and "cached by PyTorch" in result.stderr
+def test_devmem_run_names_the_variable_that_keeps_tensors(tmp_path, leaks):
+    result, findings = examine(tmp_path, LOOP.format(keep="kept.append" if leaks else "id"))
+    assert (result.returncode, [(each["kind"], each["line"]) for each in findings]) == (
+        leaks,
+        [("growth", 6)] * leaks,
+    )
+    assert all(
+        "`kept`, a local of main()" in each["text"] and "py:5" not in each["text"] for each in findings
+    )
+    assert "cached by PyTorch" in result.stderr
+
+
+def test_loading_a_model_is_no_leak(tmp_path):
+    result, findings = examine(
+        tmp_path,
+        "import time, torch\nmodel = torch.nn.ParameterList()\nfor _ in range(60):\n"
+        "    model.append(torch.empty(1 << 18, device='cuda')); time.sleep(0.01)",
+    )
+    assert (result.returncode, findings) == (0, [])
+
+
+def test_a_tensor_that_keeps_cupys_array_is_named_as_its_holder(tmp_path):
+    _, (found,) = examine(
+        tmp_path,
+        "import cupy, torch\nkept = []\nfor _ in range(60):\n"
+        "    latest = cupy.empty(1 << 20, 'u1'); kept.append(torch.from_dlpack(latest))",
+    )
+    assert "DLPack consumers in `kept`" in found["text"]
+
+
+@pytest.mark.skipif(not standin.loaded(), reason="makes the card small")
+@pytest.mark.parametrize(("order", "fix"), [(1, "free_all_blocks()"), (-1, "torch.cuda.empty_cache()")])
+def test_one_librarys_cache_is_named_when_the_other_runs_out(tmp_path, order, fix):
+    requests = ["cupy.empty(160 << 20, 'u1')", "torch.empty(40 << 20, device='cuda')"][::order]
+    start = "import cupy, torch; from tests import standin; standin.set_capacity(256 << 20)"
+    _, (found,) = examine(tmp_path, "\n".join([start, *requests]))
+    _, cause, advice = found["text"].split("\n")[:3]
+    assert "160.0 MiB was only in the cache" in cause and fix in advice
+
+
+def test_the_checks_see_tensors():
+    kept = [empty(KiB)]
+    with devmem.no_leaks():
+        empty(MiB)
+    with pytest.raises(devmem.LeakError, match="1 tensor held by `kept`"), devmem.no_leaks():
+        kept.append(empty(MiB))
+    with pytest.raises(devmem.LeakError, match="tensors held by `kept`"):
+        for _ in devmem.watch(range(9), max_growth=2 * MiB):
+            kept.append(empty(MiB))
