@@ -100,7 +100,7 @@ def new_peaks(peer):
 def many_ranks(peer):
     if not hasattr(peer, "cl"):  # It uses no device.
         return
-    script = "import time, devmem\nkept = []\nfor _ in range(300):\n    kept.append(devmem.alloc(4096)); time.sleep(0.01)"
+    script = "import time, devmem\nk = []\nfor _ in range(300): k.append(devmem.alloc(99)), time.sleep(0.01)"
     run = partial(subprocess.run, check=True, capture_output=True)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "job.py").write_text(script)

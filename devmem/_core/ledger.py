@@ -14,7 +14,7 @@ from .._native.counters import DeviceTotals, ProcessTotals, SiteTotals
 from .._native.sites import SiteFinder
 from .._native.stacks import StackTable
 from .errors import fork_error
-from .origins import origin_of, waiting_line
+from .origins import origin_of, waiting_frame
 from .pending_frees import PendingFrees
 from .weak import live_values
 
@@ -39,7 +39,7 @@ _NO_CAP = 1 << 62
 class Limit(NamedTuple):
     """A limit that refused a request."""
 
-    name: str  # It follows the word "limit", and says where that is set.
+    name: str  # What sets it.
     nbytes: int
     in_use: int
 
@@ -102,7 +102,7 @@ class Account(DeviceTotals):
         return self.cap - self.reserved - self.external
 
     def run_limit(self) -> Limit:
-        return Limit("that devmem run --limit sets", self.cap, self.in_use + self.external)
+        return Limit("devmem run --limit", self.cap, self.in_use + self.external)
 
     def note_thread(self) -> None:
         if len(self.threads) < _MAX_THREADS:
@@ -160,7 +160,7 @@ class Ledger(ProcessTotals):
         # Each of these two also gets the calls that it happened in, unless that was here and now.
         self.on_failure: Callable[[Account, int, Limit | None, list[CallSite] | None], None] | None = None
         self.on_misuse: Callable[[Misuse, list[CallSite] | None], None] | None = None
-        self._before_tracking = self.sites.place("<before tracking began>")
+        self._before_tracking = self.sites.site_at(("<before tracking began>", 0, ""))
         self._pools: weakref.WeakValueDictionary[int, TrackedPool[QueueFreeList]] = (
             weakref.WeakValueDictionary()
         )
@@ -180,7 +180,7 @@ class Ledger(ProcessTotals):
         return track_external(account, nbytes, address, [self._before_tracking])
 
     def new_stack_table(self) -> StackTable:
-        return StackTable(self.sites, self.peaks, self.clock, partial(waiting_line, self.sites))
+        return StackTable(self.sites, self.peaks, self.clock, partial(waiting_frame, self.sites))
 
     def allocation_under(self, value: object) -> Allocation | None:
         """For one of the `handle_types`: the allocation that it holds."""

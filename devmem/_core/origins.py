@@ -13,13 +13,15 @@ from typing import TYPE_CHECKING
 from .._native.sites import Origin
 
 if TYPE_CHECKING:
+    from types import FrameType
+
     from .._native.sites import CallSite, SiteFinder
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _GPU_LIBRARIES = ("cupy", "cupyx", "pyopencl")
 _GENERATED = ("<frozen ", "<pyopencl ", "<generated")  # Python's own modules, and PyOpenCL's launchers.
 _INSTALLED = re.compile(r"[\\/](?:(?:site|dist)-packages|[^\\/]+\.(?:egg|whl))[\\/]")
-_WAITING = tuple(os.sep + name for name in ("threading.py", "queue.py", "selectors.py", "connection.py"))
+_WAITING = re.compile(r"[\\/](?:(?:threading|queue|selectors|connection)|futures[\\/]\w+)\.py$")
 _FIRST_NAME = re.compile(r"^[^\s/\\,]+", re.MULTILINE)
 
 
@@ -43,23 +45,23 @@ def is_users_file(file: str) -> bool:
     return origin_of(file) is Origin.USER
 
 
-def is_waiting(calls: list[CallSite]) -> bool:
-    """Whether a thread with these calls, innermost first, is waiting for another."""
-    return calls[0].origin != Origin.USER and calls[0].key[0].endswith(_WAITING)
+def is_waiting(innermost: CallSite) -> bool:
+    """Whether a thread with this innermost call is waiting for another."""
+    return innermost.origin != Origin.USER and bool(_WAITING.search(innermost.key[0]))
 
 
-def waiting_line(sites: SiteFinder, is_native: bool) -> tuple[str, int, str] | None:
-    """The user's line that is waiting while a library's own thread works, if there is one.
+def waiting_frame(sites: SiteFinder, is_native: bool) -> FrameType | None:
+    """The main thread's, if that is waiting or is inside a library while another thread works.
 
     A wait inside a C library leaves no trace among Python's frames, so with `is_native` any line counts.
     """
-    threads = sites.threads()
-    main = threads.pop(threading.main_thread().ident or 0, [])
-    for calls in filter(None, [main, *threads.values()]):
-        is_in_library = is_native or calls[0].origin == Origin.LIBRARY or is_waiting(calls)
-        if is_in_library and (site := sites.user(calls)).origin == Origin.USER:
-            return site.key
-    return None
+    main = threading.main_thread().ident or 0
+    if is_native:  # This may be the main thread. A frame in one of its own variables would be a cycle.
+        return sys._current_frames().get(main)
+    if main == threading.get_ident() or (frame := sys._current_frames().get(main)) is None:
+        return None
+    innermost = sites.site_of(frame)
+    return frame if innermost.origin == Origin.LIBRARY or is_waiting(innermost) else None
 
 
 def _gpu_library_folders() -> tuple[str, ...]:

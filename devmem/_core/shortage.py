@@ -65,9 +65,7 @@ def explain_shortage(
 
 def limit_of(pool: TrackedPool[QueueFreeList]) -> Limit:
     guard_bytes = sum(each.extent - each.nbytes for each in pool.allocations())
-    return Limit(
-        "of devmem's pool, which Pool.limit or DEVMEM_LIMIT sets", pool.limit, pool.in_use - guard_bytes
-    )
+    return Limit("Pool.limit or DEVMEM_LIMIT", pool.limit, pool.in_use - guard_bytes)
 
 
 def explain_cap(account: Account, nbytes: int) -> str:

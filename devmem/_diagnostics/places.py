@@ -22,12 +22,6 @@ def callers_of(stack: StackTotals) -> tuple[Line, ...]:
     return tuple([line for line in lines if line[0] != "<string>"])  # multiprocessing's code for a new child.
 
 
-def waiter_of(stack: StackTotals) -> Line | None:
-    """For a library's own thread: the script's line that was most often waiting for it."""
-    votes = dict(stack.waiters or {})
-    return max(votes, key=votes.__getitem__, default=None)
-
-
 def library_in(calls: Iterable[CallSite]) -> str:
     """The file of the C library that made the innermost call, if one did."""
     return next((call.key[0] for call in calls if not call.key[2] and not call.key[0].startswith("<")), "")
@@ -37,13 +31,11 @@ def describe_callers(callers: Sequence[Line]) -> str:
     return ", from ".join(describe(*line) for line in callers[:_CALLERS_SHOWN])
 
 
-def describe_stack(line: Line, callers: Sequence[Line], waiter: Line | None, library: str = "") -> str:
+def describe_stack(line: Line, callers: Sequence[Line], library: str = "") -> str:
     """The subject of a sentence. If it has a clause, it ends with that clause's comma."""
     clauses = []
     if library and library != line[0]:
         clauses.append(f"through {describe(library)}")
     if callers:
         clauses.append(f"called from {describe_callers(callers)}")
-    if waiter is not None:
-        clauses.append(f"in a thread that {describe(*waiter)} waits for")
     return describe(*line) + "".join(f", {clause}" for clause in clauses) + "," * bool(clauses)

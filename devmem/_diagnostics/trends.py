@@ -10,7 +10,7 @@ from .._core.ledger import ledger
 from .._core.units import format_bytes, format_rate
 from .._native.history import History
 from .growth import bytes_per_step, keeps_growing
-from .places import callers_of, describe_stack, waiter_of
+from .places import callers_of, describe_stack, library_in
 from .room import room_on
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class Growth:
 
 
 class _JudgedHistory:
-    """It is judged at most once for each stretch, and only if there has been a rise or may be an end to one."""
+    """It is judged about once for each stretch, and only after a rise or while it counts as growing."""
 
     def __init__(self) -> None:
         self.history, self.rate = History(), 0.0
@@ -149,6 +149,6 @@ def follow_stacks() -> StackTable:
 def _growth_of(stack: StackTotals, rate: float, stacks: list[StackTotals], now: Snapshot) -> Growth:
     line, account = stack.site.key, cast("Account", stack.device)
     is_shared = sum(each.site.key == line for each in stacks) > 1
-    subject = describe_stack(line, callers_of(stack) if is_shared else (), waiter_of(stack))
+    subject = describe_stack(line, callers_of(stack) if is_shared else (), library_in(stack.calls))
     held = stack.nbytes if is_shared else account.held_at(line)
     return Growth(subject, held, rate, None if account.on_host else room_on(account, now, held))

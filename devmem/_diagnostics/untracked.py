@@ -37,8 +37,8 @@ class Reading(NamedTuple):
 class Readings:
     """Keeps each meter's figure less what the books explain, which stays right as buffers come and go.
 
-    With `for_a_loop`, a slow meter's reading serves for a second unless it is to be shown, and the whole card's
-    figure stands in where the process has none.
+    With `for_a_loop`, a slow meter's reading serves for a second unless it is to be shown, and the whole
+    card's figure stands in where the process has none.
     """
 
     def __init__(self, *, for_a_loop: bool) -> None:

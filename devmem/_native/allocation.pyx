@@ -423,8 +423,8 @@ cpdef Keepalive track_external(
 ):
     """Count an allocation that a library made by itself, for as long as the result lives.
 
-    `calls` are those that it was made in, innermost first, if that was not here and now. `invocation` is as for
-    `StackTable.current`.
+    `calls` are those that it was made in, innermost first, if that was not here and now. `invocation` is as
+    for `StackTable.current`.
     """
     cdef ProcessTotals process = (<DeviceTotals?>totals).process
     cdef Allocation allocation = Allocation.__new__(Allocation)

@@ -52,8 +52,9 @@ class FrameCursor {
     _PyInterpreterFrame *frame = nullptr;
 };
 
-// Says whether this frame was marked before. A frame takes neither attributes nor weak references, and holding
-// it would keep its variables alive. But it has a byte that Python sets to 1, and tests only for being 0.
+// Says whether this frame was marked before. A frame takes neither attributes nor weak references, and
+// holding it would keep its variables alive. But it has a byte that Python sets to 1, and tests only for
+// being 0.
 inline bool mark_as_seen(PyFrameObject *frame) {
     if (frame->f_trace_lines != 1) return frame->f_trace_lines;
     frame->f_trace_lines = 2;

@@ -18,8 +18,8 @@ cdef inline Stretch _joined(Stretch a, Stretch b) noexcept:
 cdef class History:
     """The least and the most that was held in each stretch of `stride` steps.
 
-    When there are too many stretches, neighbours merge and the stride doubles. `first` and `last` are the times
-    of the first and the latest step, on whichever clock the caller keeps.
+    When there are too many stretches, neighbours merge and the stride doubles. `first` and `last` are the
+    times of the first and the latest step, on whichever clock the caller keeps.
     """
 
     cpdef void add(self, int64_t moment, int64_t count, int64_t nbytes) noexcept:

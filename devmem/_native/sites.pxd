@@ -64,7 +64,7 @@ cdef class SiteFinder:
     cpdef CallSite caller(self)
     cpdef CallSite user(self, list calls=*)
     cdef CallSite _new_site(self, tuple key)
-    cdef CallSite site_of(self, frame)
+    cpdef CallSite site_of(self, frame)
     cdef CallSite _search(self, int wanted)
     cdef CallSite _search_frame_objects(self, int wanted)
 

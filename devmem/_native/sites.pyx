@@ -110,7 +110,8 @@ cdef class SiteFinder:
                 frame = frame_below(frame)
         return threads
 
-    cdef CallSite site_of(self, frame):
+    cpdef CallSite site_of(self, frame):
+        """Where a running frame is now."""
         cdef size_t instruction = instruction_of(<PyFrameObject *>frame)
         cdef CallSite site = <CallSite>self._cache[slot_of(instruction)]
         if site.instruction != instruction:

@@ -29,7 +29,6 @@ cdef class StackTotals(Tally):
     cdef readonly History history
     cdef readonly int64_t most, allocations, collected_count, collected_bytes
     cdef readonly int64_t first_launch, last_launch
-    cdef readonly dict waiters
     cdef public int64_t notice_at
     cdef Peaks peaks
     cdef Clock clock
@@ -47,13 +46,14 @@ cdef class StackTable:
     cdef SiteFinder sites
     cdef Peaks peaks
     cdef Clock clock
-    cdef object find_waiter
+    cdef object waiting_frame
     cdef StackTotals root
     cdef Py_ssize_t size
     cdef int64_t invocation_count
     cdef unordered_map[size_t, int64_t] invocations  # By the address of the frame.
     cdef StackTotals current(self, CallSite site, device, list calls, int64_t invocation)
     cdef StackTotals on_device(self, StackTotals stack, CallSite site, device)
+    cdef CallSite _site_of(self, StackTotals stack, list calls)
     cdef StackTotals _from_cache(self)
     cdef StackTotals _walk(self, list calls, int64_t *invocation)
     cdef int64_t _invocation_of(self, frame) noexcept

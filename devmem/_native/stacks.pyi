@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from types import FrameType
 from typing import final
 
 from .history import History
@@ -35,8 +36,6 @@ class StackTotals(Tally):
     def first_launch(self) -> int: ...
     @property
     def last_launch(self) -> int: ...
-    @property
-    def waiters(self) -> dict[tuple[str, int, str] | None, int] | None: ...
 
 @final
 class StackTable:
@@ -45,7 +44,7 @@ class StackTable:
         sites: SiteFinder,
         peaks: Peaks,
         clock: Clock,
-        find_waiter: Callable[[bool], tuple[str, int, str] | None],
+        waiting_frame: Callable[[bool], FrameType | None],
     ) -> None: ...
     @property
     def stacks(self) -> list[StackTotals]: ...

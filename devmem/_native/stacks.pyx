@@ -40,8 +40,6 @@ cdef class StackTotals(Tally):
 
     Each allocation is a step of `history`, except that all that a library makes in one call from the user's
     line is one step. `first_launch` and `last_launch` are the clock's launches at its first and last step.
-    A stack with no call of the user's has `waiters`: the script's lines that were waiting for its thread,
-    each with the times that it was seen to. None stands for no line.
     The ledger's observer is told of the first allocation, and of one that brings `count` to `notice_at`.
     """
 
@@ -73,11 +71,6 @@ cdef class StackTotals(Tally):
 cdef StackTotals _new_stack(tuple calls):
     cdef StackTotals stack = StackTotals.__new__(StackTotals)
     stack.calls, stack.notice_at, stack.callers, stack.history = calls, 1, {}, History()
-    cdef CallSite call
-    for call in calls:
-        if call.origin == Origin.USER:
-            return stack
-    stack.waiters = {}
     return stack
 
 
@@ -85,12 +78,13 @@ cdef StackTotals _new_stack(tuple calls):
 cdef class StackTable:
     """A tree of call stacks, from the innermost call outward. `stacks` lists those that have allocated.
 
-    `find_waiter(is_native)` gives the script's line that is waiting for the allocating thread, or None.
-    `is_native` says that this thread is a C library's.
+    A library's own thread has no call of the user's, so its stack goes on with those of the thread that waits
+    for it. `waiting_frame(is_native)` gives that thread's frame, or None. `is_native` says that the
+    allocating thread runs no Python.
     """
 
-    def __init__(self, SiteFinder sites not None, Peaks peaks not None, Clock clock not None, find_waiter):
-        self.sites, self.peaks, self.clock, self.find_waiter = sites, peaks, clock, find_waiter
+    def __init__(self, SiteFinder sites not None, Peaks peaks not None, Clock clock not None, waiting_frame):
+        self.sites, self.peaks, self.clock, self.waiting_frame = sites, peaks, clock, waiting_frame
         self.stacks, self.root = [], _new_stack(())
 
     cdef StackTotals current(self, CallSite site, device, list calls, int64_t invocation):
@@ -103,14 +97,14 @@ cdef class StackTable:
         if stack is None:
             stack = self._walk(calls, &invocation)
         if stack.device is not device:
-            stack = self.on_device(stack, site or self.sites.user(calls), device)
-        # Looking costs some microseconds, so it is done each time that the allocations have doubled.
-        if stack.waiters is not None and not stack.allocations & (stack.allocations - 1):
-            waiter = self.find_waiter(calls is not None)
-            stack.waiters[waiter] = stack.waiters.get(waiter, 0) + 1
+            stack = self.on_device(stack, site or self._site_of(stack, calls), device)
         if invocation != stack.invocation:
             stack.invocation, stack.made_in_invocation = invocation, 0
         return stack
+
+    cdef CallSite _site_of(self, StackTotals stack, list calls):
+        cdef CallSite nearest = self.sites.user(list(stack.calls))
+        return nearest if nearest.origin == Origin.USER else self.sites.user(calls)
 
     cdef StackTotals on_device(self, StackTotals stack, CallSite site, device):
         """The totals of the same calls on `device`. A stack's own are those of the first device it used."""
@@ -149,6 +143,7 @@ cdef class StackTable:
         cdef CallSite call
         cdef int user_calls = 0, library_calls = 0, depth = 0
         frame = calling_frame() if calls is None else None
+        cdef bint is_own_thread = True
         entry = None  # The library's frame that the user's line called.
         while stack is not None and user_calls < MAX_USER_CALLS:
             if frame is not None:
@@ -159,6 +154,11 @@ cdef class StackTable:
                 frame = frame_below(frame)
             elif calls is not None and depth < len(calls):
                 call, depth = calls[depth], depth + 1
+            elif not user_calls and is_own_thread:
+                frame = self.waiting_frame(calls is not None and len(calls) < 2)
+                # Where in the library the other thread is waiting is a matter of chance.
+                is_own_thread, entry, library_calls = False, None, MAX_LIBRARY_CALLS
+                continue
             else:
                 break
             if _counts(call, &user_calls, &library_calls):

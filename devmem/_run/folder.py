@@ -75,7 +75,7 @@ class RunFolder:
         )
 
     def report(self, header: Header, code: int | None) -> Report:
-        """`code` is the main process's exit code, its signal's number made negative, or None while it runs."""
+        """`code` is the program's exit code, its signal's number made negative, or None while it runs."""
         ending = _signal_name(-code) if code is not None and code < 0 else None
         records = self.records(header)
         own = [name for name, each in records.items() if each["pid"] == header["pid"]]

@@ -34,7 +34,6 @@ class Stack(TypedDict):
     line: Line
     callers: Sequence[Line]
     library: str  # The file of the C library that allocates, if one does.
-    waiter: Line | None  # For a library's own thread, the script's line that waits for it.
     device: str
     on_host: bool
     count: int
@@ -175,7 +174,6 @@ class Shortage(TypedDict):
     device: str
     line: Line
     library: str
-    waiter: Line | None
     nbytes: int  # 0 if devmem saw only the error,
     message: str  # whose first line this is then.
     count: int

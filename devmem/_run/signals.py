@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, NoReturn
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-# All that a program can handle, except these. Some are about this process itself: its faults, its children and
-# its files. Those of job control must stop both processes.
+# All that a program can handle, except these. Some are about this process itself: its faults, its children
+# and its files. Those of job control must stop both processes.
 _OWN = (
     "SIGKILL", "SIGSTOP", "SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGSYS", "SIGCHLD", "SIGPIPE", "SIGXFSZ",
     "SIGTSTP", "SIGTTIN", "SIGTTOU",

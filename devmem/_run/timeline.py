@@ -84,7 +84,8 @@ def sum_timelines(timelines: list[tuple[float, Sequence[Point]]]) -> list[Point]
         part, peak = int(seconds / span), figures["live"] - point["live"] + point["peak"]
         known = parts.get(part)
         peak = peak if known is None else max(peak, known["peak"])
-        # An eighth more is worth a copy. So a part's point may be that much below its highest, but not `peak`.
+        # An eighth more is worth a copy. So a part's point may be that much below its highest, but not
+        # `peak`.
         if (
             known is None
             or figures["live"] + figures["cached"] + figures["untracked"] > _height(known) * 1.125

@@ -36,7 +36,8 @@ assert subprocess.check_output(["/usr/bin/env"], env={}) == b""
 
 def test_a_child_that_cannot_be_followed_is_named(parent):
     code, lines, run = parent(
-        "import devmem; devmem.alloc(1).close()\nsubprocess.run([sys.executable, '-I', 'leak.py'], check=True)\n"
+        "import devmem; devmem.alloc(1).close()\n"
+        "subprocess.run([sys.executable, '-I', 'leak.py'], check=True)\n"
         "subprocess.run(['sleep', '0.2'])"
     )
     assert code == 0 and "incomplete" in lines[0] and "no leak found" not in "".join(lines)
@@ -59,7 +60,8 @@ if __name__ == "__main__":
     [
         "with multiprocessing.get_context('spawn').Pool(1) as pool: pool.map(work, [0])",
         "done = multiprocessing.Event()\n"
-        "    child = multiprocessing.get_context('fork').Process(target=lambda: (work(0), done.set(), signal.pause()))\n"
+        "    def wait(): work(0), done.set(), signal.pause()\n"
+        "    child = multiprocessing.get_context('fork').Process(target=wait)\n"
         "    child.start(); done.wait(); child.terminate(); child.join(); assert child.exitcode == -15",
         "work(0); os._exit(0)",
     ],

@@ -111,7 +111,8 @@ def test_while_it_runs_there_is_one_warning_a_current_page_and_a_report_by_pid(s
 )
 def test_set_up_and_a_window_get_no_warning(launch, loop):
     result = launch(
-        f"{UPLOAD['opencl']}\nimport time\nlayers = []\nfor step in range(250):\n    {loop}; time.sleep(0.008)"
+        f"{UPLOAD['opencl']}\nimport time\nlayers = []\n"
+        f"for step in range(250):\n    {loop}; time.sleep(0.008)"
     )
     assert result.stderr.startswith("\ndevmem: no leak found"), result.stderr
 

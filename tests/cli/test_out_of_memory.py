@@ -163,7 +163,8 @@ for _ in range(4): threading.Thread(target=work).start()
 
 def test_a_leak_that_ends_in_a_caught_error_is_one_finding_and_still_fails_the_run(backend, launch, examine):
     code, lines, run = examine(
-        f"{UPLOAD[backend]}\nkept = []\ntry:\n    while True: kept.append(new(1 << 20))\nexcept Exception: pass",
+        f"{UPLOAD[backend]}\nkept = []\n"
+        "try:\n    while True: kept.append(new(1 << 20))\nexcept Exception: pass",
         flags=["--limit", "50MiB"],
     )
     (found,) = run["findings"]

@@ -73,10 +73,13 @@ for frame in range(60):
 
 @pytest.mark.only("cuda")
 def test_a_librarys_thread_is_put_on_the_line_that_waits_for_it(with_library):
-    _, lines, run = with_library("for _ in range(60):\n    solver.in_the_background(cupy.empty)")
+    _, lines, run = with_library(
+        "for _ in range(60):\n    solver.in_the_background(cupy.empty); solver.kept.pop()\n"
+        "    solver.in_the_background(cupy.empty)"
+    )
     (found,) = run["findings"]
-    assert (found["line"], found["file"].rpartition("/")[2]) == (3, "job.py")
-    assert "solver.py" in lines[0] and "job.py:3 in <module> waits" in lines[0]
+    assert (found["line"], found["file"].rpartition("/")[2]) == (4, "job.py")
+    assert lines[0].startswith("devmem: job.py:4 in <module> kept growing")
 
 
 @pytest.mark.only("opencl")

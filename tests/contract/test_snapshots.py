@@ -90,7 +90,8 @@ def test_report_names_a_steady_leak_by_the_40th_call():
 @pytest.mark.only("opencl")
 def test_the_calls_left_obey_the_limit_of_devmem_run(tmp_path):
     (tmp_path / "job.py").write_text(
-        "import devmem\nkept = []\nfor _ in range(50):\n    kept.append(devmem.alloc(1 << 20)); devmem.report()"
+        "import devmem\nkept = []\nfor _ in range(50):\n"
+        "    kept.append(devmem.alloc(1 << 20)); devmem.report()"
     )
     result = python("-m", "devmem", "run", "--limit", "80MiB", "job.py", cwd=tmp_path)
     assert "50.0 MiB held, about 30 calls left" in result.stderr

@@ -21,7 +21,8 @@ CLICK_TWICE = """<script>
 const second = document.querySelectorAll("th")[1];
 const keys = () => [...body.rows].map(r => r.cells[1].dataset.key);
 document.body.dataset.orders = [0, 1].map(() => (second.click(), keys().join(" "))).join("/");
-const widths = () => boxes.filter(box => !box.hidden).map(box => Math.round(parseFloat(box.style.width))).join(" ");
+const percent = box => Math.round(parseFloat(box.style.width));
+const widths = () => boxes.filter(box => !box.hidden).map(percent).join(" ");
 document.body.dataset.zooms = [boxes.at(-1), boxes[0]].map(box => (box.click(), widths())).join("/");
 </script>"""
 

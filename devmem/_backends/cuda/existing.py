@@ -18,7 +18,7 @@ _ROUNDING = 512  # Of CuPy's pool.
 
 
 def count_existing() -> None:
-    """A `MemoryPointer` leads to each piece of memory. The cycle collector does not list the memory itself."""
+    """A `MemoryPointer` leads to each piece of memory. The collector does not list the memory itself."""
     arrays: dict[int, list[Any]] = {}
     pieces = {}
     for each in instances(cupy.ndarray, memory.MemoryPointer, memory.MemoryPool):

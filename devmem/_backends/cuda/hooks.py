@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from cupy.cuda import MemoryPool
 
 _MAX_BLOCKS, _MAX_STREAMS = 256, 4096
-_LIMIT = "of CuPy's pool, which set_limit() or CUPY_GPU_MEMORY_LIMIT sets"
+_LIMIT = "CuPy's set_limit() or CUPY_GPU_MEMORY_LIMIT"
 _NO_POOL = getattr(cupy.cuda.memory, "_malloc", None)  # What `set_allocator(None)` sets.
 
 

@@ -80,7 +80,7 @@ def library_pools() -> list[LibraryPool]:
     usage = []
     for index in devices_in_use():
         with on_device(index):
-            if any([pool.total_bytes() for pool in pools]):
+            if any(pool.total_bytes() for pool in pools):
                 account = account_of(index)
                 used, cached = _usage(pools, account)
                 if used or cached:

@@ -2,7 +2,8 @@
 // the signal have its usual effect. Python's `signal` module does not know of them, so the program finds the
 // default in place, and may replace it.
 //
-// `faulthandler` would note a crash too. But it has one file, which pytest and many scripts set for themselves.
+// `faulthandler` would note a crash too. But it has one file, which pytest and many scripts set for
+// themselves.
 #pragma once
 
 #include "frames.h"
@@ -69,7 +70,8 @@ inline void on_crash(int number, siginfo_t *, void *) {
         PyThreadState *own = Py_IsInitialized() ? PyGILState_GetThisThreadState() : nullptr;
         if (own) write_calls(file, own);
         PyThreadState *threads[MAX_THREADS];
-        PyThreadState *each = Py_IsInitialized() ? PyInterpreterState_ThreadHead(PyInterpreterState_Main()) : nullptr;
+        PyInterpreterState *python = Py_IsInitialized() ? PyInterpreterState_Main() : nullptr;
+        PyThreadState *each = python ? PyInterpreterState_ThreadHead(python) : nullptr;
         int count = 0;
         for (; each && count < MAX_THREADS; each = PyThreadState_Next(each)) threads[count++] = each;
         while (count--) {
@@ -80,9 +82,9 @@ inline void on_crash(int number, siginfo_t *, void *) {
     pass_on(number);
 }
 
-// devmem's own thread sees the flag, takes a last look, and calls `end_delay`. It needs the GIL for that, so the
-// interrupted thread can wait here only if it does not have it. Otherwise the program goes on for a moment, as
-// if the signal had come that much later.
+// devmem's own thread sees the flag, takes a last look, and calls `end_delay`. It needs the GIL for that, so
+// the interrupted thread can wait here only if it does not have it. Otherwise the program goes on for a
+// moment, as if the signal had come that much later.
 inline void on_termination(int number, siginfo_t *sender, void *) {
     if (sender->si_pid == getpid()) return pass_on(number);  // The program knows when that one came.
     is_terminating = true;
@@ -109,8 +111,8 @@ inline void handle(int number, void (*handler)(int, siginfo_t *, void *)) {
     sigaction(number, &ours, &previous[number][previous_count[number]++]);
 }
 
-// A CPU driver's compiler, LLVM, installs handlers that only tidy up. Its handler of SIGABRT does not pass the
-// signal on. Any other library's handler may mean to go on running, so ours stays behind that.
+// A CPU driver's compiler, LLVM, installs handlers that only tidy up. Its handler of SIGABRT does not pass
+// the signal on. Any other library's handler may mean to go on running, so ours stays behind that.
 inline void stand_in_front(int number, void (*handler)(int, siginfo_t *, void *)) {
     struct sigaction present = {};
     sigaction(number, nullptr, &present);

@@ -1,1 +1,1 @@
-"""Gathers a `Record` inside the watched program. It judges nothing, and no error of its own reaches the program."""
+"""Gathers a `Record` inside the watched program. It judges nothing, and keeps its errors to itself."""

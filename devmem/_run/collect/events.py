@@ -16,7 +16,7 @@ from ..._native.sites import describe
 from ..record import Fault, Held, Holder, Line, Shortage
 from .guard import guarded
 from .holding import SearchBudget, holders_of
-from .shortage import picture
+from .shortage import calls_of_request, picture
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -87,11 +87,12 @@ class Events:
 
     @guarded("note a refused call")
     def _note_misuse(self, misuse: Misuse, calls: list[CallSite] | None) -> None:
+        calls = calls_of_request(calls)
         line = ledger.sites.user(calls).key
         stacks = [each for each in list(self.table.stacks) if each.site.key == misuse.made_at]
         fault = Fault(
             text=f"{describe(*line)}: {misuse.fault}", advice=misuse.fix, line=line,
-            library=library_in(calls or ()), device=stacks[0].device.id if stacks else None,  # type: ignore[attr-defined]
+            library=library_in(calls), device=stacks[0].device.id if stacks else None,  # type: ignore[attr-defined]
             nbytes=misuse.nbytes, count=0,
         )  # fmt: skip
         if len(self.misuses) < _MAX_LINES:
@@ -133,6 +134,7 @@ class Events:
     ) -> None:
         if len(self.failure_times) < _MAX_FAILURES:
             self.failure_times.append(time.monotonic())
+        calls = calls_of_request(calls)
         line = ledger.sites.user(calls).key
         # It is counted before the picture is taken, as other threads may fail on the same line meanwhile.
         if line in self.failure_counts or len(self.failure_counts) < _MAX_PICTURES:

@@ -40,7 +40,7 @@ class Running(NamedTuple):
     @classmethod
     def of(cls, threads: list[list[CallSite]]) -> Running:
         """From every thread's calls, the main thread's last. Those that wait for others are left out."""
-        busy = [calls for calls in threads if calls and not is_waiting(calls)]
+        busy = [calls for calls in threads if calls and not is_waiting(calls[0])]
         everything = [call for calls in busy for call in calls]
         users = [call for call in everything if call.origin == Origin.USER]
         is_preparing = any(_is_preparing(call) for call in everything if call.origin != Origin.USER)

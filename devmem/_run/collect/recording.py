@@ -28,7 +28,7 @@ _NEWS_SECONDS, _URGENT_SECONDS = 0.03, 0.15
 
 
 class Recording:
-    """`save` is called with the record as that changes, and `on_tick` after each sample, in another thread."""
+    """`save` gets the record as that changes. `on_tick` is called after each sample, in another thread."""
 
     def __init__(
         self, save: Callable[[Record], object] | None = None, on_tick: Callable[[], object] = lambda: None

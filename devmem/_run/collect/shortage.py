@@ -10,7 +10,7 @@ from ..._backends import pytorch
 from ..._backends.opencl.observer import native as observer
 from ..._core import loader
 from ..._core.ledger import ledger
-from ..._core.origins import waiting_line
+from ..._core.origins import waiting_frame
 from ..._diagnostics.library_pools import library_pools
 from ..._diagnostics.places import library_in
 from ..._diagnostics.room import state_of
@@ -33,16 +33,24 @@ _LINES_SEARCHED, _NEWEST = 8, 64
 _DEVICE_LIBRARIES = ("cupy", "cupy_backends", "pyopencl", "devmem")
 
 
+def calls_of_request(calls: list[CallSite] | None) -> list[CallSite]:
+    """Those given, or else this thread's. For a library's own thread, the waiting script's follow."""
+    sites = ledger.sites
+    own = sites.threads()[threading.get_ident()] if calls is None else calls
+    if sites.user(own).origin == Origin.USER or waiting_frame(sites, len(own) < 2) is None:
+        return own
+    return own + sites.threads().get(threading.main_thread().ident or 0, [])
+
+
 def picture(
     account: Account,
     nbytes: int,
     limit: Limit | None,
-    calls: list[CallSite] | None,
+    calls: list[CallSite],
     crash: BaseException | None = None,
 ) -> Shortage:
-    """`calls` are those of the request, unless it is being made here and now."""
-    is_here, now = calls is None, with_readings(books(), fresh=True)
-    calls = ledger.sites.threads()[threading.get_ident()] if calls is None else calls
+    """`calls` are those of the request. `crash` is its error, if that has ended the program."""
+    now = with_readings(books(), fresh=True)
     device, site, pools = now.devices.get(account.id, now), ledger.sites.user(calls), library_pools()
     on_device = [each for each in allocations() if each.totals.device is account]
     groups: dict[Line | None, list[Allocation]] = {
@@ -67,7 +75,6 @@ def picture(
         device=account.id,
         line=site.key,
         library=library_in(calls),
-        waiter=None if site.origin == Origin.USER else waiting_line(ledger.sites, not is_here),
         nbytes=nbytes,
         message="" if crash is None else first_line(crash),
         count=1,

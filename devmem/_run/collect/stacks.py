@@ -7,7 +7,7 @@ from collections import Counter
 from typing import TYPE_CHECKING, cast
 
 from ..._diagnostics.peak import sites_among
-from ..._diagnostics.places import callers_of, library_in, waiter_of
+from ..._diagnostics.places import callers_of, library_in
 from ..._native.sites import Origin
 from ..._native.stacks import StackTotals
 from ..record import Holder, Line, Peak, Stack
@@ -43,7 +43,6 @@ def _as_data(stack: StackTotals, holder: Holder | None) -> Stack:
         line=stack.site.key,
         callers=callers_of(stack),
         library=library_in(stack.calls),
-        waiter=waiter_of(stack),
         device=account.id,
         on_host=account.on_host,
         count=stack.count,
@@ -96,8 +95,4 @@ def _outermost_first(stack: StackTotals) -> tuple[Line, ...]:
     calls = list(stack.calls)
     while any(each.origin == Origin.USER for each in calls) and calls[-1].origin != Origin.USER:
         calls.pop()
-    waiter = waiter_of(stack)
-    return (
-        *([waiter] if waiter else []),
-        *[each.key for each in reversed(calls) if each.key[0] != "<string>"],
-    )
+    return tuple([each.key for each in reversed(calls) if each.key[0] != "<string>"])

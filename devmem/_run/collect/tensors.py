@@ -32,7 +32,8 @@ class TensorWatch:
             self._history.add(usage.allocations, usage.tensor_count, usage.in_use)
         if usage.tensor_count >= self._search_at and self._budget.allows():
             self._search_at = 2 * usage.tensor_count
-            # A search refers to all that it meets. Beside a running loop it would keep that loop's temporaries.
+            # A search refers to all that it meets. Beside a running loop it would keep that loop's
+            # temporaries.
             call_in_main_thread(self.search)
 
     def search(self, crash: BaseException | None = None) -> None:

@@ -130,12 +130,12 @@ class TrackedPart:
         record["snapshot"] = now.to_dict()
         record["devices"] = [self._devices.read(each, now, pools, stacks, is_final) for each in accounts]
         if is_final and self._allocations():
-            gc.collect()  # Whatever this frees was waiting for the collector. The figures above still hold it.
+            gc.collect()  # What this frees was waiting for the collector. The figures above still hold it.
         if self._peak.nbytes != self._peak_as_read["nbytes"]:
             self._peak_as_read = read_peak(self._peak, stacks)
         record["peak"], record["peak_bytes"] = self._peak_as_read, max(self._most_in_use, self._peak.nbytes)
         wanted = {*events.finalized, *[line for line, _ in record["peak"]["lines"][:100]]}
-        record["stacks"] = read_stacks(stacks, {**events.holders, **self._final_holders}, wanted)
+        record["stacks"] = read_stacks(stacks, self._holders(), wanted)
         record["loops"] = read_loops(stacks)
         lines = {*[each["line"] for each in record["stacks"]], *wanted}
         record["sources"] = [(line, linecache.getline(*line[:2]).strip()[:200]) for line in lines]
@@ -149,6 +149,15 @@ class TrackedPart:
         record["backlog"] = _backlog()
         self.describe_faults(record, is_final=is_final)
         return {each.meter: each.id for each in reversed(accounts) if each.meter is not None}
+
+    def _holders(self) -> dict[StackTotals, Holder]:
+        """The final look's, unless most of what a stack grew to had gone by then."""
+        earlier = dict(self.events.holders)
+        return earlier | {
+            stack: holder
+            for stack, holder in self._final_holders.items()
+            if stack not in earlier or 2 * stack.nbytes >= stack.most or not stack.history.has_risen()
+        }
 
     def describe_faults(self, record: Record, *, is_final: bool) -> None:
         """The part that exit handlers can still change. One of them may close a buffer."""

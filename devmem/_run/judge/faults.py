@@ -33,7 +33,7 @@ def misuse(fault: Fault) -> Finding:
 
 def death(crash: Crash) -> str:
     calls = crash["calls"]
-    where = f" at {describe_stack(calls[0], calls[1:], None).rstrip(',')}" if calls else ""
+    where = f" at {describe_stack(calls[0], calls[1:]).rstrip(',')}" if calls else ""
     return f"died of {crash['signal']}{where}"
 
 
@@ -41,7 +41,7 @@ def crashed(crash: Crash, *, is_sanitizing: bool) -> Finding:
     lines = [
         f"the program {death(crash)}",
         "A kernel runs after its launch has returned, so the fault may be in an earlier one.",
-        "It ran with --sanitize, which sees only writes near a buffer. Check the kernel's indices and arguments."
+        "--sanitize was on, but it sees only writes near a buffer. Check the kernels' indices."
         if is_sanitizing
         else "Run it with --sanitize, which names a buffer that a kernel writes past.",
     ]
@@ -50,8 +50,8 @@ def crashed(crash: Crash, *, is_sanitizing: bool) -> Finding:
 
 def left_open(held: Held) -> Finding:
     lines = [
-        f"{plural(held['count'], 'buffer')} left open on {held['device']}: {format_bytes(held['nbytes'])} from "
-        f"{describe(*held['line'])}",
+        f"{plural(held['count'], 'buffer')} left open on {held['device']}: "
+        f"{format_bytes(held['nbytes'])} from {describe(*held['line'])}",
         f"It was {held_by(held['holder'])}."
         if held_by(held["holder"])
         else "Nothing closed it before the end.",

@@ -80,22 +80,26 @@ def _has_launched_on(stack: Stack, record: Record) -> bool:
 
 
 def place_of(stack: Stack) -> str:
-    return describe_stack(stack["line"], stack["callers"], stack["waiter"], stack["library"])
+    return describe_stack(stack["line"], stack["callers"], stack["library"])
 
 
 def held_by(holder: Holder | None) -> str:
     return f"held by {holder['name']}" if holder and holder["name"] else ""
 
 
+def has_a_name(holder: Holder | None) -> bool:
+    return holder is not None and bool(holder["name"]) and holder["accident"] != "compiled code"
+
+
 def advice_for(holder: Holder | None, library: str = "") -> str:
     """For memory that should not have been kept. Empty if nothing more than its holder is known."""
-    if library and (holder is None or holder["accident"] == "compiled code"):
+    if library and not has_a_name(holder):
         return f"Release or drop what that call makes. If you do, the leak is inside {describe(library)}."
     return holder["advice"] if holder else ""
 
 
 def growth_findings(record: Record, rises: list[Rise]) -> list[tuple[Finding, set[Line]]]:
-    """Each with the lines that allocated. Those that one holder keeps are one finding."""
+    """Each with the lines that allocated. Those that one holder or C library keeps are one."""
     growing = [rise for rise in rises if rise.keeps_growing]
     guilty = {id(rise.stack) for rise in growing}
     innocent = {
@@ -109,8 +113,8 @@ def growth_findings(record: Record, rises: list[Rise]) -> list[tuple[Finding, se
     for rise in growing:
         stack, holder = rise.stack, rise.stack["holder"]
         new = _growth(rise, innocent, CLOSE_IT if stack["line"] in still_open else STORE_LESS)
-        is_named = holder is not None and holder["name"] and holder["accident"] != "compiled code"
-        first, lines = found.setdefault(holder["name"] if holder and is_named else id(stack), (new, set()))
+        key = holder["name"] if holder and has_a_name(holder) else stack["library"] or id(stack)
+        first, lines = found.setdefault(key, (new, set()))
         if first is not new:
             text = f"It also kept {format_bytes(stack['most'])} from {place_of(stack).rstrip(',')}."
             absorb(first, new, text if len(lines) < _MAX_FINDINGS else "")
@@ -130,7 +134,7 @@ def _growth(rise: Rise, innocent: set[Line], usual_advice: str) -> Finding:
         f"It was {held_by(holder)}{freed}." if held_by(holder) else "devmem found no variable that holds it.",
         advice_for(holder, stack["library"]) or usual_advice,
     ]
-    line = stack["waiter"] or (own[0] if own else stack["line"])
+    line = own[0] if own else stack["line"]
     return finding("growth", lines, line, stack["most"], stack["device"])
 
 
@@ -162,7 +166,7 @@ def tensor_rise(tensors: Tensors, *, is_running: bool = False) -> TensorRise | N
 
 
 def chief_of(holders: Sequence[TensorHolder]) -> TensorHolder | None:
-    """The likeliest to be what grows. A loop's latest temporary can be the largest, but is only one tensor."""
+    """The likeliest to be what grows. A loop's latest temporary can be larger, but is only one tensor."""
     many = [each for each in holders if each["tensor_count"] >= _SHOWN_FROM]
     # A loss keeps its whole graph, so its own size means little.
     ranked = [each for each in many if not each["is_model"]] or [

@@ -108,7 +108,8 @@ def _notes(record: Record) -> list[str]:
     for meter in record["untracked"]:
         if not meter["is_on_the_books"]:
             notes.append(
-                f"On {meter['device']}, {format_bytes(meter['nbytes'])} is in use that devmem has no record of."
+                f"On {meter['device']}, {format_bytes(meter['nbytes'])} is in use "
+                "that devmem has no record of."
             )
         if meter["is_whole_card"]:
             notes.append(
@@ -169,7 +170,7 @@ def row_order(row: Row) -> tuple[object, ...]:
 def _callers(stacks: list[Stack]) -> list[str]:
     """What each caller of a shared line holds."""
     return [
-        f"{format_bytes(stack['nbytes'])} held, {stack['allocations']:,} made, called from {path}"
+        f"up to {format_bytes(stack['most'])}, {stack['allocations']:,} made, called from {path}"
         for stack in stacks[:3]
         if (path := describe_callers(stack["callers"]))
     ]

@@ -16,7 +16,7 @@ _SURE_SECONDS = 1.0
 
 
 class GrowthWarning:
-    """A set-up loop also grows while it lasts. So the verdict must stand, and the memory rise, for a second."""
+    """A set-up loop also grows while it lasts. So the verdict must stand for a second, as memory rises."""
 
     def __init__(self) -> None:
         # For each subject: when it was first judged to grow, and what it held then and at the last look.

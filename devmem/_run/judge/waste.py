@@ -100,7 +100,8 @@ def why_it_hoards(device: Device, cached: int, peak: int) -> tuple[str, str]:
         )
     return (
         f"It keeps each freed block for reuse, and the sizes{origin} seldom fit them.",
-        f"Call {empty} between steps. Or {_HOW_TO_POOL[library]}: devmem's pool gives back what it has outgrown.",
+        f"Call {empty} between steps. Or {_HOW_TO_POOL[library]}: "
+        "devmem's pool gives back what it has outgrown.",
     )
 
 
@@ -146,14 +147,14 @@ def pinned(device: Device) -> Iterator[Finding]:
             continue
         locked = f"{format_bytes(each['nbytes'])} was still locked at the end."
         lines = [
-            f"{each['owner']} page-locked {format_bytes(each['most'])} of host memory for {device['id']}, "
-            f"most of it at {describe(*each['line'])}"
+            f"{each['owner']} page-locked {format_bytes(each['most'])} of host memory "
+            f"for {device['id']}, most of it at {describe(*each['line'])}"
         ]
         if each["owner"] == "CuPy":
             lines += [
                 f"Its pinned pool rounds each size up to a power of two and keeps it. {locked} "
                 "Uploads pass through that pool too.",
-                "Call cupy.get_default_pinned_memory_pool().free_all_blocks(), or transfer in smaller pieces.",
+                "Call cupy.get_default_pinned_memory_pool().free_all_blocks(), or transfer smaller pieces.",
             ]
         else:
             lines += [

@@ -23,8 +23,8 @@ def verdict(run: dict[str, Any]) -> list[str]:
         return [
             "saw no device allocations, so it cannot say whether anything leaks",
             *reservations(run),
-            "It sees those of CuPy, OpenCL, PyTorch and devmem in Python processes. The program may use another "
-            "library, or have ended before its work began.",
+            "It sees those of CuPy, OpenCL, PyTorch and devmem in Python processes. "
+            "The program may use another library, or have ended before its work began.",
         ]
     so_far = "" if run["finished"] else " so far"
     if run["unchecked"]:
@@ -32,7 +32,7 @@ def verdict(run: dict[str, Any]) -> list[str]:
     if rising := sum(row["trend"] == "rose to the end" for row in rows(run)):
         doubt = f", but {plural(rising, 'line')} rose and never fell, in a run too short to judge"
     else:
-        doubt = ", but see this" if run["doubts"] else ""
+        doubt = ", but there is a doubt" if run["doubts"] else ""
     return [f"no leak found{so_far}{doubt}", *reservations(run)]
 
 

@@ -112,7 +112,8 @@ class Refusal(NamedTuple):
             )
         end = "freed with its last reference"
         if self.closed_at and (self.is_devmems or self.closed_at != self.made_at):
-            end = f"{'closed' if self.is_devmems else 'released'} at {describe(*ledger.sites.key_of(self.closed_at))}"
+            closed_at = describe(*ledger.sites.key_of(self.closed_at))
+            end = f"{'closed' if self.is_devmems else 'released'} at {closed_at}"
         return f"{buffer} was {end}, but a kernel's argument or a saved handle still points to it", (
             f"{'Keep it open' if self.is_devmems else 'Keep a reference to it'} until its last use, "
             "or set the arguments again. A kernel does not keep its arguments alive."

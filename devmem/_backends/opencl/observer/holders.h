@@ -118,8 +118,9 @@ inline cl_int on_clReleaseMemObject(const Api &api, cl_mem handle) {
         Locked locked;
         Memory *memory = find_memory(handle);
         if (memory && memory->holders > memory->mappings) {
-            if (memory->holders == 1 && !memory->is_pooled()) plain = records.memory[handle];
-            if (memory->holders == 1 && memory->is_pooled() && memory->is_sub_buffer()) parents = memory->lease;
+            bool is_last = memory->holders == 1;
+            if (is_last && !memory->is_pooled()) plain = records.memory[handle];
+            if (is_last && memory->is_pooled() && memory->is_sub_buffer()) parents = memory->lease;
             unheld = remove_holder(handle, *memory);
         } else if (memory && memory->base && !memory->is_child) {
             overreleased = memory->lease;  // It would take away the pool's own reference.

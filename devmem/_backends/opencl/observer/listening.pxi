@@ -111,9 +111,11 @@ def adopt(size_t address, int holders, bint is_svm, count):
 
     `count(nbytes)` puts it on the books, unless it is there already. For SVM it gets no size.
     """
-    cdef shared_ptr[Lease] lease = (
-        adopt_svm(<void *>address) if is_svm else adopt_memory(attachment.pyopencl[0], <cl_mem>address, holders)
-    )
+    cdef shared_ptr[Lease] lease
+    if is_svm:
+        lease = adopt_svm(<void *>address)
+    else:
+        lease = adopt_memory(attachment.pyopencl[0], <cl_mem>address, holders)
     cdef PyObject *earlier = <PyObject *>keepalive_of(lease.get()[0])
     if lease.get().is_pooled or (earlier != NULL and (<Keepalive>earlier).allocation.state != State.FREED):
         return

@@ -3,7 +3,8 @@
 // A hook may run in any thread, without the GIL, and inside a library that holds a lock of its own. So it
 // only adds a notice to a list, which Python reads before it grows a pool or reports a figure. While tracking
 // is on, it also asks the main thread to read the list when that next runs Python. The exception is a call
-// that PyOpenCL makes with the GIL held. There Python is told at once, and may refuse or replace an allocation.
+// that PyOpenCL makes with the GIL held. There Python is told at once, and may refuse or replace an
+// allocation.
 #pragma once
 
 #include "frames.h"
@@ -68,7 +69,8 @@ inline void post(Notice notice) {
     // While nobody reads the list, memory that came and went is left out, so that a loop cannot fill it.
     // What was there at the peak stays.
     if (records.notices.size() >= MAX_NOTICES) {
-        if (notice.kind == Notice::UNHELD && lease->is_unannounced && lease->announced_at > records.unread_peak_at) {
+        bool came_and_went = notice.kind == Notice::UNHELD && lease->is_unannounced;
+        if (came_and_went && lease->announced_at > records.unread_peak_at) {
             lease->is_unannounced = false;
             records.notices.erase(lease->announcement);
             return;
@@ -103,7 +105,8 @@ inline void post_and_summon(Notice notice) {
         post(std::move(notice));
     }
     if (!records.is_tracking || listener.is_exiting || listener.is_summoned.exchange(true)) return;
-    if (Py_AddPendingCall(listener.read_notices, nullptr)) listener.invocation++, listener.is_summoned = false;
+    if (Py_AddPendingCall(listener.read_notices, nullptr) == 0) return;
+    listener.invocation++, listener.is_summoned = false;  // Python's list of such calls is full.
 }
 
 // Tells of something that happened in the calling thread's present line.

@@ -147,8 +147,8 @@ struct Backlog {
     size_t nbytes = 0, most = 0;
 };
 
-// `devmem run --limit` on one device, and Python's two counts of what is held there. They are read without the
-// GIL, and so may be a moment old.
+// `devmem run --limit` on one device, and Python's two counts of what is held there. They are read without
+// the GIL, and so may be a moment old.
 struct Limit {
     int64_t nbytes;
     const int64_t *in_use, *external;

@@ -31,7 +31,8 @@ inline void note_failure(const Api &api, cl_context context, size_t nbytes, cl_i
 inline bool is_over_limit(const Notice &notice) {
     Locked locked;
     Limit *limit = find(records.limits, notice.device);
-    return limit && *limit->in_use + *limit->external + records.unread_bytes + int64_t(notice.nbytes) > limit->nbytes;
+    if (!limit) return false;
+    return *limit->in_use + *limit->external + records.unread_bytes + int64_t(notice.nbytes) > limit->nbytes;
 }
 
 // A plain memory object or SVM allocation that the driver has just made.
@@ -145,7 +146,8 @@ inline void *on_clGetExtensionFunctionAddress(const Api &api, const char *name) 
     return note_extension(name), api.clGetExtensionFunctionAddress(name);
 }
 
-inline void *on_clGetExtensionFunctionAddressForPlatform(const Api &api, cl_platform platform, const char *name) {
+inline void *on_clGetExtensionFunctionAddressForPlatform(
+    const Api &api, cl_platform platform, const char *name) {
     return note_extension(name), api.clGetExtensionFunctionAddressForPlatform(platform, name);
 }
 
