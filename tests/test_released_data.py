@@ -48,7 +48,8 @@ def test_a_report_from_before_the_peak_keeps_its_findings_and_lines(tmp_path):
 
 def test_a_snapshot_of_version_0_2_loads_whole():
     snapshot = pickle.loads((SAMPLES / "snapshot-0.2.pickle").read_bytes())
-    assert (
-        type(snapshot) is devmem.Snapshot
-        and snapshot.live_bytes == sum(each.live_bytes for each in snapshot.sites) > 0
-    )
+    assert type(snapshot) is devmem.Snapshot and (
+        snapshot.live_bytes,
+        snapshot.pinned_bytes,
+        len(snapshot.sites),
+    ) == (3 << 20, 256 << 10, 2)

@@ -16,6 +16,7 @@ from .._core.sizes import parse_size
 from .._core.units import format_bytes, plural
 from .._tracking.switch import keep_tracking
 from .holders.tensors import tensor_addresses, tensor_holders
+from .library_pools import library_pools
 from .snapshot import books, explained
 from .trends import Trends
 from .untracked import Readings
@@ -73,6 +74,10 @@ def _watch(items: Iterator[T], allowed: int | None) -> Iterator[T]:
             )  # fmt: skip
 
 
+def _in_cupys_pools() -> int:
+    return sum(each.in_use for each in library_pools() if each.library == "CuPy")
+
+
 @contextmanager
 def no_leaks() -> Iterator[None]:
     """A ``with`` block that raises `LeakError` if memory allocated inside, by any thread, is not given back.
@@ -83,7 +88,7 @@ def no_leaks() -> Iterator[None]:
     """
     keep_tracking()
     holds.release_ended()  # What a C library made earlier must not count as made inside.
-    older_tensors = tensor_addresses()
+    older_tensors, in_cupys_pools = tensor_addresses(), _in_cupys_pools()
     start = ledger.serial
     sizes: Counter[str] = Counter()
     counts: Counter[str] = Counter()
@@ -99,7 +104,7 @@ def no_leaks() -> Iterator[None]:
     leaks.listeners.append(note)
     try:
         yield
-        if held() or pytorch.pools():
+        if held() or pytorch.pools() or _in_cupys_pools() > in_cupys_pools:
             gc.collect()
         if held():  # CuPy keeps the work areas of recent FFT plans on purpose.
             for name in loader.imported():
@@ -108,9 +113,14 @@ def no_leaks() -> Iterator[None]:
         leaks.listeners.remove(note)
     remaining = held()
     tensors = tensor_holders(leave_out=older_tensors) if tensor_addresses() - older_tensors else []
-    if remaining or counts or tensors:
-        nbytes = sum([each.nbytes for each in remaining] + [each.nbytes for each in tensors]) + sizes.total()
-        lines = [f"{format_bytes(nbytes)} was not given back."]
+    # A direct call of a pool's `malloc` passes no hook, but shows in that pool's own figure.
+    unseen = 0 if remaining else max(_in_cupys_pools() - in_cupys_pools, 0)
+    if remaining or counts or tensors or unseen:
+        nbytes = sum([each.nbytes for each in remaining] + [each.nbytes for each in tensors])
+        lines = [f"{format_bytes(nbytes + sizes.total() + unseen)} was not given back."]
+        lines += [f"{format_bytes(unseen)} was taken straight from CuPy's pool, and has no line."] * bool(
+            unseen
+        )
         if remaining:
             lines += ["Still held:", explain(remaining)]
         if tensors:

@@ -79,6 +79,8 @@ class RunFolder:
         ending = _signal_name(-code) if code is not None and code < 0 else None
         records = self.records(header)
         own = [name for name, each in records.items() if each["pid"] == header["pid"]]
+        if code is not None and code >= 0:  # A driver's handler has swallowed the signal.
+            records |= {name: records[name] | {"crash": None} for name in own if records[name]["crash"]}
         # The program may have replaced devmem's handler.
         if ending in _CRASHES and not any(records[name]["crash"] for name in own):
             records[own[-1]] = records[own[-1]] | {"crash": Crash(signal=ending, calls=())}

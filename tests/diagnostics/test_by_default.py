@@ -91,6 +91,21 @@ def test_a_check_inside_using_allocator_sees_that_allocator_too():
     assert devmem.snapshot().external_bytes == 0
 
 
+@pytest.mark.only("cuda")
+def test_neither_a_function_imported_by_name_nor_a_pools_own_method_hides_a_leak():
+    run("""
+        import cupy, devmem, pytest
+        from cupy.cuda import MemoryPool, set_allocator
+        devmem.debug()
+        pool = MemoryPool()
+        set_allocator(pool.malloc)
+        with pytest.raises(devmem.LeakError, match="held by __main__.kept"), devmem.no_leaks():
+            kept = cupy.empty(100)
+        with pytest.raises(devmem.LeakError, match="straight from CuPy's pool"), devmem.no_leaks():
+            pointer = pool.malloc(1024)
+    """)
+
+
 def test_no_leaks_and_max_growth_see_plain_arrays(new):
     kept = [new(KiB)]
     with devmem.no_leaks():

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import sys
 import threading
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import cupy
 from cupy.cuda import memory, runtime
 
+from ..._core.heap import namespaces
 from ..._core.pool_policy import caching_pools, trim_pools
 from ..._native.allocator import Allocator
 from .. import pytorch
@@ -55,7 +57,7 @@ _when_starved = WhenStarved(_make_room)
 
 
 def share_the_cache() -> None:
-    """Call it whenever devmem takes memory. That also catches a `set_allocator` that was imported by name."""
+    """Call it whenever devmem takes memory. That also catches a call of the real `set_allocator`."""
     global _may_cache
     with _lock:
         if not _may_cache:
@@ -120,8 +122,14 @@ def _patch_cupy() -> ExitStack:
             yield
 
     undo = ExitStack()
-    for module in (cupy.cuda, memory):
-        patch(undo, module, "get_allocator", get_allocator)
-        patch(undo, module, "set_allocator", set_allocator)
-    patch(undo, cupy.cuda, "using_allocator", using_allocator)
+    replacements = {
+        id(_real_get): get_allocator,
+        id(_real_set): set_allocator,
+        id(_real_using): using_allocator,
+    }
+    # The program may have imported them by name. Calling the real one would take the watcher away.
+    for module, names in namespaces():
+        for name, value in dict(names).items() if module != __name__ else ():
+            if id(value) in replacements:
+                patch(undo, sys.modules[module], name, replacements[id(value)])
     return undo

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..._core.buffer import Buffer
 from ..._core.context import Context, ContextPool
+from ..._core.heap import namespaces
 from ..._core.host_buffer import HostBuffer
 from ..._core.origins import is_users_file
 from ..._native.allocation import Allocation
@@ -94,7 +95,7 @@ def _roots(crash: BaseException | None, users: bool) -> Iterator[tuple[Root, obj
     if users and (crash is None or crash is not getattr(sys, "last_value", None)):
         for name in ("last_traceback", "last_value"):
             yield Root(f"sys.{name}", True), getattr(sys, name, None)
-    for module, names in _namespaces():
+    for module, names in namespaces():
         file = names.get("__file__")
         file = file if isinstance(file, str) else ""
         is_users = module == "__main__" or bool(file and is_users_file(file))
@@ -111,15 +112,6 @@ def _main_file(module: str) -> str:
         if module == "__main__"
         else module
     )
-
-
-def _namespaces() -> list[tuple[str, dict[str, Any]]]:
-    # Read from the base class, since a lazy module would import itself on any attribute access.
-    return [
-        (name, object.__getattribute__(module, "__dict__"))
-        for name, module in sorted(dict(sys.modules).items(), key=lambda item: item[0] != "__main__")
-        if issubclass(type(module), type(sys))
-    ]
 
 
 def family(kind: type) -> list[type]:
@@ -145,7 +137,7 @@ class HeapSearch:
         # Classes go by their ids, as a program's metaclass may have made them unhashable.
         self._readers = {id(kind): read for kind, read in readers.items()}
         self._deadline = time.monotonic() + seconds
-        self._source: dict[int, list[Any] | None] = {id(names): None for _, names in _namespaces()}
+        self._source: dict[int, list[Any] | None] = {id(names): None for _, names in namespaces()}
         self._source.update(dict.fromkeys(map(id, list(sys.modules.values()))))
         self._parents: dict[int, dict[int, Any]] = {}
         self._chunks: list[list[Any]] = []

@@ -35,13 +35,12 @@ def follow_children() -> None:
     settings = {name: value for name, value in os.environ.items() if name.startswith("DEVMEM_RUN_")}
 
     def environment(command: Any, given: Mapping[Any, Any] | None) -> Mapping[Any, Any] | None:
-        """A new environment is left as it is, unless it is for this very Python."""
+        """A new environment is left as it is, unless it is for Python."""
         try:
             text = {os.fsdecode(name): os.fsdecode(value) for name, value in (given or {}).items()}
         except (TypeError, AttributeError):  # The call itself will say what is wrong.
             return given
-        is_python = isinstance(command, (list, tuple)) and sys.executable in command[:1]
-        if given is None or not (is_python or settings.keys() <= text.keys()):
+        if given is None or not (_is_python(command) or settings.keys() <= text.keys()):
             return given
         return {**settings, **text, _PATH: with_site(text.get(_PATH))}
 
@@ -88,6 +87,13 @@ def follow_children() -> None:
 def _wrap(owner: object, name: str, wrapper: Callable[[Any], Any]) -> None:
     real = getattr(owner, name)
     setattr(owner, name, functools.wraps(real)(wrapper(real)))
+
+
+def _is_python(command: object) -> bool:
+    program = command[0] if isinstance(command, (list, tuple)) and command else None
+    return isinstance(program, (str, os.PathLike)) and os.path.basename(os.fsdecode(program)).startswith(
+        "python"
+    )
 
 
 def _is_path(name: object) -> bool:

@@ -107,6 +107,7 @@ class Recording:
     def finish(self, error: BaseException | None, *, is_fatal: bool = True) -> Record:
         """Take the final look. `error` is what ended the program, or without `is_fatal` a notebook's cell."""
         self._sampler.stop_measuring()
+        ended = self._sampler.seconds()
         self.read_guards()  # First, as the process may be ended during the search for holders.
         with self._lock:
             self._is_over = True
@@ -114,6 +115,7 @@ class Recording:
             if self._tracked is not None:
                 self._tracked.look_for_holders(error, is_fatal=is_fatal)
             record = self._record(is_final=True)
+        record["seconds"] = ended
         record["error"] = None if error is None else type(error).__name__
         return record
 

@@ -48,6 +48,7 @@ class Sampler:
         self._sites = SiteFinder(origin_of)
         self._guessed: list[Meter] = []
         self._next_readings: dict[Meter, float] = {}
+        self._reading_seconds: dict[Meter, float] = {}
         self._next_guess = self._last_sample = 0.0
         self._children = _children_page_faults()
         self._stopped, self._is_measuring = False, True
@@ -128,7 +129,10 @@ class Sampler:
             self.losses[meter] = Losses(counts_host_memory=meter.counts_host_memory)
         # By the clock, as this thread only waits meanwhile. It does so under a lock of the driver's.
         if meter.is_slow:
-            self._next_readings[meter] = began + min(_SHARE * (self.seconds() - began), _MAX_METER_PAUSE)
+            took = self.seconds() - began
+            usual = min(took, self._reading_seconds.get(meter, 0.0))  # One slow reading may be only chance.
+            self._reading_seconds[meter] = took
+            self._next_readings[meter] = began + min(_SHARE * usual, _MAX_METER_PAUSE)
         return used
 
     def _guess(self, now: float) -> list[Meter]:
