@@ -28,7 +28,8 @@ _FIRST_NAME = re.compile(r"^[^\s/\\,]+", re.MULTILINE)
 def origin_of(file: str) -> Origin:
     if file.startswith(PACKAGE):
         return Origin.DEVMEM
-    if file.startswith(_gpu_library_folders()):
+    # Only a traceback has the lines of a compiled module, and with no folder to say whose they are.
+    if file.startswith(_gpu_library_folders()) or file.endswith((".pyx", ".pxi")):
         return Origin.PLUMBING
     if _INSTALLED.search(file):
         return Origin.LIBRARY
@@ -38,6 +39,11 @@ def origin_of(file: str) -> Origin:
         if _was_installed(file):
             return Origin.LIBRARY
     return Origin.USER
+
+
+def without_installation(path: str) -> str:
+    """The part of an installed file's path that says which package it is of."""
+    return _INSTALLED.split(path)[-1]
 
 
 def is_users_file(file: str) -> bool:

@@ -82,6 +82,7 @@ cdef class Allocation:
     cdef readonly object label, stack
     cdef readonly SiteTotals totals
     cdef readonly StackTotals stack_totals
+    cdef readonly unsigned long thread  # The one that counted it, if it has a stack.
     cdef readonly size_t address  # Of an external allocation, where the library tells it.
     cdef readonly FreeList free_list
     cdef readonly object queue

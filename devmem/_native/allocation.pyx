@@ -10,6 +10,7 @@ holders.
 import sys
 
 cimport cython
+from cpython.pythread cimport PyThread_get_thread_ident
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport SIZE_MAX, uint64_t
 
@@ -54,6 +55,7 @@ cdef inline void _put_on_the_books(Allocation allocation, Link *members, State s
     allocation._pool_link.owner = allocation._scope_link.owner = <void *>allocation
     members.append(allocation._pool_link)
     if allocation.stack_totals is not None:
+        allocation.thread = PyThread_get_thread_ident()
         allocation.stack_totals.add(allocation.nbytes)
 
 

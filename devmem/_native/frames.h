@@ -19,9 +19,8 @@ inline size_t instruction_of(PyFrameObject *frame) {
 #if PY_VERSION_HEX < 0x030F0000
 #pragma push_macro("Py_BUILD_CORE")
 #define Py_BUILD_CORE 1
-#if PY_VERSION_HEX < 0x030E0000
 #include <internal/pycore_frame.h>
-#else
+#if PY_VERSION_HEX >= 0x030E0000
 #include <internal/pycore_interpframe.h>
 #endif
 #pragma pop_macro("Py_BUILD_CORE")

@@ -112,4 +112,4 @@ def _read_crash(file: Path) -> Crash | None:
 
     calls = [(text(), line, text()) for line in numbers]
     users = [call for call in calls if is_users_file(call[0]) and call[0] != "<string>"]
-    return Crash(signal=_signal_name(number), calls=(users or calls)[:4])
+    return Crash(signal=_signal_name(number), calls=list(dict.fromkeys(users or calls))[:4])

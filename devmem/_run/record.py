@@ -190,7 +190,8 @@ class Shortage(TypedDict):
     temporaries: tuple[int, int]  # Of the expression that failed: their count and bytes.
     is_in_comprehension: bool
     backlog: int
-    threads: Sequence[str]  # Those that have allocated on the device.
+    thread: str  # The one that asked,
+    threads: Sequence[str]  # and those that had allocated on the device.
     other_cards: Sequence[Card]
 
 

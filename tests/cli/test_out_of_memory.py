@@ -23,7 +23,7 @@ CASES = {
         ["200.0 MiB of the card belonged to something else"],
         ["`mine`"],
     ),
-    "another process": (
+    "another library, by NVML": (
         """
         standin.set_capacity(4 << 30); standin.show_to_nvml()
         theirs = cupy.cuda.runtime.malloc(3 << 30)
@@ -46,7 +46,12 @@ CASES = {
         for n in range(2, 30, 2): cupy.empty(n * M, "u1")
         cupy.cuda.runtime.malloc(100 * M)
         """,
-        ["210.0 MiB was only in the cache", "sizes from job.py:2", "default_memory_pool().free_all_blocks()"],
+        [
+            "job.py:3 in <module> failed",
+            "210.0 MiB was only in the cache",
+            "sizes from job.py:2",
+            "default_memory_pool().free_all_blocks()",
+        ],
         [],
     ),
     "a small array in a large block": (
@@ -65,7 +70,7 @@ CASES = {
             worker = threading.Thread(target=lambda: kept.append(cupy.empty(100 * M, "u1")), name=name)
             worker.start(); worker.join()
         """,
-        ["cuda:1 was idle", "Threads a, b ran on cuda:0, and Thread MainThread on cuda:1", "Device(n)"],
+        ["cuda:1 was idle", "Threads a, b, c ran on cuda:0, and Thread MainThread on cuda:1", "Device(n)"],
         [],
     ),
     "temporaries": (
@@ -125,6 +130,14 @@ CASES = {
         """,
         ["the traceback of an error", "locals of train()"],
         ["Break the cycle"],
+    ),
+    "a name that is bound again": (
+        """
+        for size in (100, 120, 140):
+            x = cupy.empty(size * M, "u1")
+        """,
+        ["`x`", "Delete it first"],
+        [],
     ),
     "a comprehension": (
         """

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ..._backends import pytorch
 from ..._backends.opencl.observer import native as observer
 from ..._core import loader
-from ..._core.ledger import ledger
+from ..._core.ledger import ledger, thread_name
 from ..._core.origins import waiting_frame
 from ..._diagnostics.library_pools import library_pools
 from ..._diagnostics.places import library_in
@@ -58,7 +58,8 @@ def picture(
     }
     for each in on_device:
         groups.get(each.site.key, []).append(each)
-    newest = groups[None] = sorted(on_device, key=lambda each: -each.serial)[:_NEWEST]
+    own = [each for each in on_device if each.thread == threading.get_ident()]
+    newest = groups[None] = sorted(own, key=lambda each: -each.serial)[:_NEWEST]
     holders = search({line: members for line, members in groups.items() if members}, LONG_SEARCH, crash)
     unnamed = holders[None].unnamed if None in holders and not library_in(calls) else frozenset()
     held = [
@@ -91,6 +92,7 @@ def picture(
         temporaries=_temporaries(newest, unnamed, calls),
         is_in_comprehension=any(is_in_comprehension(each) for each in calls if each.origin == Origin.USER),
         backlog=observer.backlog_bytes(),
+        thread=thread_name(),
         threads=list(account.threads),
         other_cards=_other_cards(account, now),
     )
@@ -104,7 +106,7 @@ def _free_bytes(account: Account) -> int | None:
 
 
 def _temporaries(newest: list[Allocation], unnamed: frozenset[int], calls: list[CallSite]) -> tuple[int, int]:
-    """The latest allocations, as far back as none of the user's variables holds them.
+    """This thread's latest allocations, as far back as none of the user's variables holds them.
 
     Compiled code can hold memory unseen too. So there may be no more than the expression has operations.
     """

@@ -27,6 +27,9 @@ _FEWEST_LAUNCHES = 16  # That show a program to have gone on.
 _FEWEST_SAMPLES = 5
 _MAX_FINDINGS = 10
 STORE_LESS = "Store .get() of each result and not the device array, or bound the container."
+_EVER_LARGER = (
+    "Each array there is larger than the last. Check what makes its shape grow, such as a concatenation."
+)
 CLOSE_IT = "Use it in a `with` block or a devmem.scope(), or call close()."
 KEEP_FEWER_TENSORS = (
     "Keep .item() or .detach().cpu() of each result. A kept tensor also keeps its autograd graph."
@@ -112,7 +115,9 @@ def growth_findings(record: Record, rises: list[Rise]) -> list[tuple[Finding, se
     found: dict[object, tuple[Finding, set[Line]]] = {}
     for rise in growing:
         stack, holder = rise.stack, rise.stack["holder"]
-        new = _growth(rise, innocent, CLOSE_IT if stack["line"] in still_open else STORE_LESS)
+        advice = CLOSE_IT if stack["line"] in still_open else STORE_LESS
+        is_one_array = stack["history"][-1][1] <= stack["history"][0][1] + 2
+        new = _growth(rise, innocent, _EVER_LARGER if is_one_array else advice)
         key = holder["name"] if holder and has_a_name(holder) else stack["library"] or id(stack)
         first, lines = found.setdefault(key, (new, set()))
         if first is not new:
@@ -127,7 +132,7 @@ def _growth(rise: Rise, innocent: set[Line], usual_advice: str) -> Finding:
     stack, holder = rise.stack, rise.stack["holder"]
     # A helper that other callers use without leaking is not where the mistake is.
     own = [line for line in (stack["line"], *stack["callers"]) if line not in innocent]
-    freed = ", until its function returned" * (stack["nbytes"] < stack["most"] / 2)
+    freed = ", until its function returned" * (stack["nbytes"] < stack["history"][-1][2] / 2)
     lines = [
         f"{place_of(stack)} kept growing on {stack['device']}: to {format_bytes(stack['most'])}, "
         f"by {format_rate(rise.rate)} for each of its {plural(stack['allocations'], 'allocation')}",

@@ -205,10 +205,13 @@ class _Causes:
     def _idle_card(self) -> Cause | None:
         """A second card is often idle, so there must be a sign that the program meant to use it."""
         shortage = self._shortage
-        device, threads, cards = shortage["device"], shortage["threads"], shortage["other_cards"]
+        device, cards = shortage["device"], shortage["other_cards"]
+        threads = list(dict.fromkeys([*shortage["threads"], shortage["thread"]]))
+        workers = set(threads) - {"MainThread"}
+        is_shared = len(workers) > 1 and not workers.isdisjoint(shortage["threads"])
         idle = [each for each in cards if each["in_use"] <= min(self._size / 4, self._size - self._request)]
-        was_meant = any(each["is_open"] for each in idle) or (len(threads) > 1 and not self._is_growing)
-        if not idle or not threads or not was_meant:
+        was_meant = any(each["is_open"] for each in idle) or (is_shared and not self._is_growing)
+        if not idle or not was_meant:
             return None
         ran = [f"{_names(threads)} ran on {device}"]
         ran += [f"{_names(each['threads'])} on {each['id']}" for each in cards if each["threads"]]
@@ -244,6 +247,8 @@ class _Causes:
             _describe(first, self._chief_bytes, len(lines) - 1) + " It kept growing." * self._is_growing
         )
         fix = advice_for(holder, library)
+        if not fix and lines == [self._shortage["line"]] and first["count"] == 1 and has_a_name(holder):
+            fix = "That line's last array stays alive until its new one exists. Delete it first, or reuse it."
         if not fix and self._limit:
             fix = "Raise the limit, or let go of that memory before this line."
         if not fix and self._request > self._in_use:
@@ -253,6 +258,7 @@ class _Causes:
     def other_facts(self, cause: Cause) -> list[str]:
         """Where the rest was, if it was at least a hundredth."""
         rest = [each for each in self._shortage["held"] if cause.name != "held" or each not in self._chiefs]
+        rest = [each for each in rest if cause.name != "temporaries" or has_a_name(each["holder"])]
         caches = self._shortage["caches"] if cause.name != "cache" else ()
         notable = self._size / 100
         return [

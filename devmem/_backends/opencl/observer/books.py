@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ...._core import holds, log
 from ...._core.gaps import note_gap
 from ...._core.ledger import Misuse, ledger
+from ...._core.origins import without_installation
 from ...._core.units import format_bytes
 from ...._native.sites import describe
 from . import devices, native
@@ -74,7 +75,7 @@ def site_at(file: str, line: int, function: str) -> CallSite:
 
 @functools.cache
 def library_at(path: bytes) -> CallSite:
-    return ledger.sites.place(os.path.normpath(os.fsdecode(path)))
+    return ledger.sites.place(without_installation(os.path.normpath(os.fsdecode(path))))
 
 
 def could_not_listen(error: Exception) -> None:
