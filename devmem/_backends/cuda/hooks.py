@@ -171,7 +171,7 @@ def hook(undo: ExitStack) -> list[str]:
     ledger.borrower_types[cupy._core.dlpack.DLPackMemory] = lambda memory: memory.ptr
     count_launches(ledger.clock)
     undo.callback(count_launches, None)
-    count_existing()
     kind = cupy.cuda.MemoryPool
     patch_compiled(undo, kind, "free_all_blocks", _also_trimming(kind.free_all_blocks))
+    count_existing()
     return []

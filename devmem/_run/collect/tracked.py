@@ -131,7 +131,8 @@ class TrackedPart:
         record["devices"] = [self._devices.read(each, now, pools, stacks, is_final) for each in accounts]
         if is_final and self._allocations():
             gc.collect()  # What this frees was waiting for the collector. The figures above still hold it.
-        if self._peak.nbytes != self._peak_as_read["nbytes"]:
+        # What a forked child finds on its books is its parent's.
+        if self._peak.nbytes != self._peak_as_read["nbytes"] and not ledger.forked:
             self._peak_as_read = read_peak(self._peak, stacks)
         record["peak"], record["peak_bytes"] = self._peak_as_read, max(self._most_in_use, self._peak.nbytes)
         wanted = {*events.finalized, *[line for line, _ in record["peak"]["lines"][:100]]}

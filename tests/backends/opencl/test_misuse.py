@@ -88,6 +88,12 @@ def test_a_number_that_equals_a_freed_or_foreign_handle_is_only_a_number(queue, 
         assert read(queue, target) == number
 
 
+def test_a_buffer_that_dies_during_an_exception_leaves_that_exception_alone(queue):
+    with pytest.raises(ZeroDivisionError):
+        eval("[cl.Buffer(queue.context, RW, 8), 1 / 0]")
+    assert devmem.snapshot().external_bytes == 0
+
+
 def unseen(name, result, count):
     dlsym = ctypes.CDLL(None).dlsym  # The C library's own, and not the one that ctypes calls.
     dlsym.argtypes, dlsym.restype = [ctypes.c_void_p, ctypes.c_char_p], ctypes.c_void_p

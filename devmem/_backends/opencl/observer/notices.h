@@ -109,9 +109,17 @@ inline void post_and_summon(Notice notice) {
     listener.invocation++, listener.is_summoned = false;  // Python's list of such calls is full.
 }
 
+// PyOpenCL also releases its objects while an exception is on its way, and Python must not run with one set.
+inline void tell_at_once(Notice &notice) {
+    PyObject *kind, *error, *traceback;
+    PyErr_Fetch(&kind, &error, &traceback);
+    listener.hear(notice);
+    PyErr_Restore(kind, error, traceback);
+}
+
 // Tells of something that happened in the calling thread's present line.
 inline void tell(const Api &api, Notice notice) {
-    if (may_call_python(api)) return listener.hear(notice);
+    if (may_call_python(api)) return tell_at_once(notice);
     notice.lines = calling_lines();
     if (PyThread_get_thread_ident() == listener.main_thread) notice.invocation = listener.invocation;
     post_and_summon(std::move(notice));
@@ -125,7 +133,7 @@ inline void tell_unheld(const Api *api, const std::shared_ptr<Lease> &lease) {
         Locked locked;
         is_direct = lease->keepalive;
     }
-    is_direct ? listener.hear(notice) : post_and_summon(std::move(notice));
+    is_direct ? tell_at_once(notice) : post_and_summon(std::move(notice));
 }
 
 // Gives a lease its keepalive, unless it has one. Says whether it took the caller's reference.
