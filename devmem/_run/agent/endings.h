@@ -11,7 +11,6 @@
 #ifndef _WIN32
 #include <dlfcn.h>
 #include <fcntl.h>
-#include <poll.h>
 #include <signal.h>
 #include <unistd.h>
 
@@ -21,7 +20,8 @@
 
 namespace endings {
 
-constexpr int MAX_FRAMES = 128, MAX_THREADS = 256, PATIENCE = 10;
+constexpr int MAX_FRAMES = 128, MAX_THREADS = 256;
+constexpr int PATIENCE = 10;  // Seconds.
 
 // The handlers that ours stands in front of, oldest first. It can be there twice: see `stand_in_front`.
 inline struct sigaction previous[NSIG][2];
@@ -82,18 +82,14 @@ inline void on_crash(int number, siginfo_t *, void *) {
     pass_on(number);
 }
 
-// devmem's own thread sees the flag, takes a last look, and calls `end_delay`. It needs the GIL for that, so
-// the interrupted thread can wait here only if it does not have it. Otherwise the program goes on for a
-// moment, as if the signal had come that much later.
+inline void on_timeout(int) { signal(SIGTERM, SIG_DFL), raise(SIGTERM); }
+
+// devmem's own thread sees the flag, reads the guard bytes, and calls `end_delay`. The program goes on for
+// that moment, as if the signal had come that much later. It cannot be held here, as it may have the GIL or a
+// lock.
 inline void on_termination(int number, siginfo_t *sender, void *) {
     if (sender->si_pid == getpid()) return pass_on(number);  // The program knows when that one came.
-    is_terminating = true;
-    if (PyGILState_Check()) {
-        signal(SIGALRM, SIG_DFL), alarm(PATIENCE);  // In case it never lets go of the GIL.
-    } else {
-        for (int waited = 0; waited < PATIENCE; waited++) poll(nullptr, 0, 1000);
-        pass_on(number);
-    }
+    if (!is_terminating.exchange(true)) signal(SIGALRM, on_timeout), alarm(PATIENCE);
 }
 
 inline void end_delay() {

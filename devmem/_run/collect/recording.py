@@ -101,8 +101,9 @@ class Recording:
 
     def read_guards(self) -> None:
         """Read them and save the record, as the process is about to end."""
-        if self._tracked is not None and self._tracked.read_guards():
-            self.save_now()
+        with self._lock:  # Of two threads, each would pass over the buffers that the other is reading.
+            if self._tracked is not None and self._tracked.read_guards():
+                self.save_now()
 
     def finish(self, error: BaseException | None, *, is_fatal: bool = True) -> Record:
         """Take the final look. `error` is what ended the program, or without `is_fatal` a notebook's cell."""
@@ -122,8 +123,8 @@ class Recording:
     @guarded("take its final look")
     def revise(self, record: Record) -> None:
         """After the exit handlers: a buffer that one of them closed was not left open."""
+        self.read_guards()
         if self._tracked is not None:
-            self._tracked.read_guards()
             self._tracked.describe_faults(record, is_final=True)
 
     def stop(self) -> None:
