@@ -8,8 +8,8 @@ import pytest
 from tests.support import MiB, python
 
 UPLOAD = {
-    "opencl": "import pyopencl as cl, pyopencl.array; q = cl.CommandQueue(cl.create_some_context(False)); "
-    "new = lambda n: pyopencl.array.empty(q, n, 'u1')",
+    "opencl": "import pyopencl as cl, pyopencl.array; own = cl.create_some_context(False); "
+    "q = cl.CommandQueue(own); new = lambda n: pyopencl.array.empty(q, n, 'u1')",
     "cuda": "import cupy; new = lambda n: cupy.empty(n, 'u1')",
 }
 

@@ -61,18 +61,19 @@ def test_every_kind_of_older_opencl_memory_counts_unless_it_was_released():
         import devmem, pyopencl as cl
         from pyopencl.characterize import has_coarse_grain_buffer_svm
         from tests.backends.opencl.test_hooks import MAKERS
-        queue = cl.CommandQueue(cl.create_some_context(False))
+        queue = cl.CommandQueue(context := cl.create_some_context(False))
         makers = [each for name, each in MAKERS.items()
                   if "svm" not in name.lower() or has_coarse_grain_buffer_svm(queue.device)]
         kept, released = [[make(queue) for make in makers] for _ in range(2)]
         for each in released:
             each.release()
         twin, part = cl.Buffer.from_int_ptr(kept[0].int_ptr), cl.Buffer(queue.context, 1, 5000)[:128]
+        whole = 128 if "Intel" in queue.device.platform.name else 5000  # It hides a parent that was released.
         def external(): return devmem.snapshot().external_bytes
         devmem.why()
-        assert external() == 1024 * len(kept) + 5000, external()
+        assert external() == 1024 * len(kept) + whole, external()
         del kept, each
-        assert external() == 1024 + 5000, external()
+        assert external() == 1024 + whole, external()
         del twin, part
         assert external() == 0
     """, env={"PYTHONWARNINGS": "error::RuntimeWarning"})  # fmt: skip

@@ -12,6 +12,10 @@ RUNS = {
     "contract": ["--backend=opencl", "tests/contract"],
     "comparison and back end": ["--backend=opencl", "tests/backends/opencl"],
     "sanitizer": ["--backend=opencl", "tests/sanitizer"],
+    "checks": [
+        *("--backend=opencl", "tests/diagnostics/test_by_default.py", "tests/diagnostics/test_peak.py"),
+        "tests/cli/test_faults.py::test_released_memory_that_queued_work_keeps_is_a_backlog",
+    ],
     "examples and batches": [
         *("--backend=opencl", "tests/test_examples.py", "tests/workloads/test_batches.py", "-k", "not dask")
     ],

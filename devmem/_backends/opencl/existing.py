@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections import Counter
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyopencl as cl
 import pyopencl.tools
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ..._native.allocation import Keepalive
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
+_FLAG = 0xFF  # A C++ bool is the first byte of its word.
 _POOLED = (pyopencl.tools.PooledBuffer, pyopencl.tools.PooledSVM)
 
 
@@ -47,11 +48,11 @@ def count_existing() -> list[str]:
             pass
         elif isinstance(each, _POOLED):
             _tag(each, svm_account() if isinstance(each, _POOLED[1]) else _account_of(each), state.nbytes)
-        elif each.int_ptr not in ours and _parent_of(each) not in ours:
+        elif each.int_ptr not in ours and native.parent_address(each.int_ptr) not in ours:
             handles[each.int_ptr] = each
             holders[each.int_ptr] += 1
     # Parents first, so that each is known with its own holders when a sub-buffer refers to it.
-    for address, each in sorted(handles.items(), key=lambda item: bool(_parent_of(item[1]))):
+    for address, each in sorted(handles.items(), key=lambda item: bool(native.parent_address(item[0]))):
         native.adopt(address, holders[address], False, partial(ledger.count_existing, _account_of(each)))
     return ["the buffers that PyOpenCL has made already, as their layout is new to devmem"] * bool(unreadable)
 
@@ -67,17 +68,15 @@ def _tag(pooled: Any, account: Account, nbytes: int) -> None:
 
 
 def _account_of(memory: Any) -> Account:
-    return account_of(memory.get_info(cl.mem_info.CONTEXT).devices[0])
+    try:
+        return account_of(memory.get_info(cl.mem_info.CONTEXT).devices[0])
+    except cl.Error:  # On Intel's runtime, memory does not keep its context usable.
+        return account_of(all_devices()[0])
 
 
-def _parent_of(memory: Any) -> int:
-    parent = memory.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT)
-    return 0 if parent is None else int(parent.int_ptr)
-
-
-class _State:
-    def __init__(self, is_valid: int, nbytes: int = 0) -> None:
-        self.is_released, self.nbytes = not is_valid & 0xFF, nbytes
+class _State(NamedTuple):
+    is_released: bool
+    nbytes: int = 0
 
 
 def _state_of(memory: Any) -> _State | None:
@@ -99,6 +98,6 @@ def _state_of(memory: Any) -> _State | None:
     if word(2) != address:
         return None
     if not isinstance(memory, _POOLED):
-        return _State(word(1))
+        return _State(not word(1) & _FLAG)
     size_at = 5 if isinstance(memory, _POOLED[1]) else 3  # SVM has a queue in between.
-    return _State(word(size_at + 1), word(size_at))
+    return _State(not word(size_at + 1) & _FLAG, word(size_at))

@@ -297,9 +297,7 @@ def test_a_launch_on_a_buffer_of_another_context_is_refused(rig):
     queue = rig.foreign_queue()
     with devmem.alloc(KiB) as buf, pytest.raises(cl.LogicError) as caught:
         kernel(context=queue.context)(queue, (KiB,), None, buf.data)
-    # Some drivers refuse the argument itself.
-    assert "clSetKernelArg" in str(caught.value) or here(-3) in str(caught.value)
-    assert "clSetKernelArg" in str(caught.value) or "with devmem.context(queue)" in str(caught.value)
+    assert here(-2) in str(caught.value) and "with devmem.context(queue)" in str(caught.value)
 
 
 def test_threads_that_launch_on_their_own_queues_keep_their_results(rig):

@@ -164,6 +164,9 @@ def test_releasing_an_allocators_buffer_returns_it_at_once():
 
 
 def test_arithmetic_racing_with_close_completes_or_raises():
+    if devmem.context().queue.device.platform.name == "Oclgrind":
+        pytest.skip("Oclgrind cannot run work from several threads")
+
     outcomes = []
 
     def compute(array):

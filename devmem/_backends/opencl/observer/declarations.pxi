@@ -114,6 +114,7 @@ cdef extern from "attach.h" namespace "observer":
     void *drop_keepalive(Lease &lease)
     Refusal take_refusal()
     void forget_freed(cl_mem handle)
+    cl_mem parent_of(const Api &api, cl_mem handle)
     shared_ptr[Lease] adopt_memory(const Api &api, cl_mem handle, int holders)
     shared_ptr[Lease] adopt_svm(void *address)
     void set_line(Lease &lease, int made_at)

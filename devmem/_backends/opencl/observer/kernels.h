@@ -77,6 +77,18 @@ inline bool is_number(const Api &api, cl_kernel kernel, cl_uint index) {
     return api.clSetKernelArg(kernel, index, sizeof(cl_mem), nullptr) != CL_SUCCESS;
 }
 
+// Some drivers refuse an argument of another context themselves, but do not say that this is the reason.
+inline cl_int explain_refused_argument(const Api &api, cl_kernel kernel, cl_mem handle) {
+    auto context = ask<cl_context>(api.clGetKernelInfo, kernel, CL_KERNEL_CONTEXT);
+    std::shared_ptr<Lease> lease;
+    {
+        Locked locked;
+        if (Memory *memory = find_memory(handle)) lease = memory->lease;
+    }
+    bool is_foreign = lease && context && lease->context != context;
+    return is_foreign ? refuse(api, lease, Misuse::OTHER_CONTEXT) : CL_INVALID_MEM_OBJECT;
+}
+
 inline cl_int on_clSetKernelArg(
     const Api &api, cl_kernel kernel, cl_uint index, size_t size, const void *value) {
     if (size != sizeof(cl_mem)) return api.clSetKernelArg(kernel, index, size, value);
@@ -91,7 +103,7 @@ inline cl_int on_clSetKernelArg(
     bool is_withheld = is_freed && !is_number(api, kernel, index);
     cl_int status = is_withheld ? CL_SUCCESS : api.clSetKernelArg(kernel, index, size, value);
     if (status == CL_SUCCESS) note_argument(kernel, index, is_freed && !is_withheld ? nullptr : handle);
-    return status;
+    return status == CL_INVALID_MEM_OBJECT ? explain_refused_argument(api, kernel, handle) : status;
 }
 
 inline cl_int on_clSetKernelArgSVMPointer(

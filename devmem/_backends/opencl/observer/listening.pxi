@@ -106,6 +106,11 @@ cdef int _keep(Lease *lease, keepalive) except -1:
     return 0
 
 
+def parent_address(size_t address):
+    """Of the buffer under a sub-buffer or an image, or 0. PyOpenCL's own query fails if that was released."""
+    return <size_t>parent_of(attachment.pyopencl[0], <cl_mem>address)
+
+
 def adopt(size_t address, int holders, bint is_svm, count):
     """Track a memory object or an SVM allocation that `holders` of PyOpenCL's objects stand for.
 

@@ -194,6 +194,10 @@ inline cl_int on_clEnqueueSVMFree(
 
 // Memory from before tracking began.
 
+inline cl_mem parent_of(const Api &api, cl_mem handle) {
+    return ask<cl_mem>(api.clGetMemObjectInfo, handle, CL_MEM_ASSOCIATED_MEMOBJECT);
+}
+
 // `holders` is how many of PyOpenCL's objects stand for it. Gives its lease, which is the parent's for a
 // sub-buffer or an image over a buffer.
 inline std::shared_ptr<Lease> adopt_memory(const Api &api, cl_mem handle, int holders) {
@@ -203,8 +207,11 @@ inline std::shared_ptr<Lease> adopt_memory(const Api &api, cl_mem handle, int ho
         if (Memory *known = find_memory(handle)) return known->lease;
     }
     Memory memory;
-    if (auto parent = ask<cl_mem>(api.clGetMemObjectInfo, handle, CL_MEM_ASSOCIATED_MEMOBJECT)) {
-        memory.lease = adopt_memory(api, parent, 0), memory.is_child = true;
+    cl_mem parent = parent_of(api, handle);
+    memory.is_child = parent;
+    // Intel's runtime tells nothing of a parent that was released. Then the child's own bytes count.
+    if (parent && ask<size_t>(api.clGetMemObjectInfo, parent, CL_MEM_SIZE)) {
+        memory.lease = adopt_memory(api, parent, 0);
     } else {
         auto context = ask<cl_context>(api.clGetMemObjectInfo, handle, CL_MEM_CONTEXT);
         auto nbytes = ask<size_t>(api.clGetMemObjectInfo, handle, CL_MEM_SIZE);
