@@ -54,7 +54,8 @@ soak-asan: $(VENV)/.built $(VENV)/.tools
 		ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc PYTHONPATH=$(CURDIR)/build/asan/lib \
 		$(BIN)/python -P -m pytest --import-mode=append --capture=sys --sanitized \
 		-k 'not (flat or recorded or any_driver_call or (frees_its_memory or give_it_back or stays_small) and opencl)' \
-		tests/core tests/contract tests/backends tests/sanitizer tests/stress $(ARGS)
+		tests/core tests/contract tests/backends tests/sanitizer tests/stress \
+		tests/diagnostics/test_peak.py tests/diagnostics/test_by_default.py $(ARGS)
 
 # The wheel is for this Python version, and for Linux systems with a C library as new as its tag says.
 wheel: $(VENV)/.made

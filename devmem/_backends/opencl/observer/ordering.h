@@ -73,16 +73,16 @@ class Call {
     // when that returns.
     template <class Driver>
     cl_int run(bool is_blocking, Driver driver) {
-        bool is_ordered = prepare();
-        if (freed) return refuse(api, freed, Misuse::USE_AFTER_FREE);
-        cl_int status = is_ordered ? enqueue(is_blocking, driver) : driver(WAITS);
-        if (status != CL_INVALID_CONTEXT) return status;
-        // Drivers check a copy's context themselves, but do not say which buffer is wrong.
-        auto context = ask<cl_context>(api.clGetCommandQueueInfo, handle, CL_QUEUE_CONTEXT);
-        for (auto &each : operands) {
-            if (each && each->context != context) return refuse(api, each, Misuse::OTHER_CONTEXT);
+        if (records.is_tracking && (operands[READS] || operands[WRITES])) {
+            // Most drivers check a copy's context themselves, but none says which buffer is wrong.
+            auto context = ask<cl_context>(api.clGetCommandQueueInfo, handle, CL_QUEUE_CONTEXT);
+            for (auto &each : operands) {
+                bool is_foreign = each && context && each->context != context;
+                if (is_foreign) return refuse(api, each, Misuse::OTHER_CONTEXT);
+            }
         }
-        return status;
+        if (prepare()) return enqueue(is_blocking, driver);
+        return freed ? refuse(api, freed, Misuse::USE_AFTER_FREE) : driver(WAITS);
     }
 
     // Finds what to wait for. It says no if there is nothing to order, if the call is invalid, which the
