@@ -153,7 +153,7 @@ class Ledger(ProcessTotals):
         self.driver_loaded = False
         # Classes whose objects may have `KEEPALIVE_ATTRIBUTE`, and hide it from the cycle collector.
         self.opaque_holders: set[type] = set()
-        # Classes of handles that only the OpenCL observer can link to an allocation, and how to ask it.
+        # Classes of handles that only their back end can link to an allocation, and how to ask it.
         self.handle_types: dict[type, Callable[[Any], Allocation | None]] = {}
         # Classes of objects that keep others' memory through DLPack, and how to get its address.
         self.borrower_types: dict[type, Callable[[Any], int]] = {}

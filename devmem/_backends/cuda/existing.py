@@ -10,11 +10,13 @@ from cupy.cuda import memory
 
 from ..._core.heap import instances
 from ..._core.ledger import KEEPALIVE_ATTRIBUTE, ledger
-from ..._native.allocation import State
+from ..._native.allocation import Allocation, Keepalive, State
 from . import pools
 from .pointer import PoolMemory
 
 _ROUNDING = 512  # Of CuPy's pool.
+
+_untagged: dict[int, dict[int, Keepalive]] = {}  # By the ids of the memory and of each of its arrays.
 
 
 def count_existing() -> None:
@@ -44,7 +46,20 @@ def _count(piece: Any, arrays: list[Any]) -> None:
     try:
         setattr(piece, KEEPALIVE_ATTRIBUTE, keepalive)
     except AttributeError:
-        # Only a pool's memory takes attributes. Other memory counts while its present arrays live. Each
-        # later view keeps one of those alive, as its base.
+        # Only a recent CuPy's pooled memory takes attributes. Other memory counts while its present arrays
+        # live. Each later view keeps one of those alive, as its base.
+        ledger.handle_types[type(piece)] = _allocation_under
         for each in arrays:
-            weakref.finalize(each, id, keepalive).atexit = False  # It holds its argument until then.
+            _untagged.setdefault(id(piece), {})[id(each)] = keepalive
+            weakref.finalize(each, _forget, id(piece), id(each)).atexit = False
+
+
+def _allocation_under(piece: Any) -> Allocation | None:
+    return next((each.allocation for each in list(_untagged.get(id(piece), {}).values())), None)
+
+
+def _forget(piece: int, array: int) -> None:
+    keepalives = _untagged.get(piece, {})
+    keepalives.pop(array, None)
+    if not keepalives:
+        _untagged.pop(piece, None)
