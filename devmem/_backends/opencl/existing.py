@@ -32,7 +32,8 @@ def count_existing() -> list[str]:
     found = existing(cl.MemoryObjectHolder) + existing(cl.SVMAllocation, _POOLED[1], attribute="svm_ptr")
     if not found:
         return []
-    ours = {each.whole.int_ptr for each in instances(native.ObservedMemory, MappedSegment)}
+    wholes = [each.whole for each in instances(native.ObservedMemory, MappedSegment)]
+    ours = {each.int_ptr for each in wholes if (state := _state_of(each)) and not state.is_released}
     # SVM does not tell its context, so it goes to the device of the program's first.
     contexts = existing(cl.Context)
     svm_account = partial(account_of, contexts[0].devices[0] if contexts else all_devices()[0])
