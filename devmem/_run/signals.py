@@ -52,11 +52,12 @@ class Forwarder:
 
     def forward_to(self, send: Callable[[int], None]) -> None:
         def forward(number: int, frame: object) -> None:
-            with suppress(OSError):  # The witness was killed.
+            # One handler can interrupt another and read its answer. So an answer names the signal to send.
+            with suppress(OSError, ValueError):  # The witness was killed.
                 os.write(self._ask, bytes([number]))
-                if os.read(self._answers, 1) == b"y":
-                    return
-            send(number)
+                (number,) = os.read(self._answers, 1)
+            if number:
+                send(number)
 
         # One that is ignored here, as under nohup, is ignored by the program too, unless that sets a handler.
         for number in _FORWARDED:
@@ -69,12 +70,13 @@ class Forwarder:
 
 
 def _witness(questions: int, answer: int) -> None:
+    """Answer each signal's number with 0 if it came here too, or else with that number."""
     while question := os.read(questions, 1):
         time.sleep(0.005)  # A scheduler may signal the processes one by one.
         got_it = question[0] in signal.sigpending()
         if got_it:
             signal.sigwait([question[0]])
-        os.write(answer, b"y" if got_it else b"n")
+        os.write(answer, b"\0" if got_it else question)
 
 
 def die_with_parent() -> Callable[[], object] | None:

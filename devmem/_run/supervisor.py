@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 _SITE = Path(__file__).absolute().parent / "agent" / "site"
 _MAX_UNFOLLOWED = 5
+_SIGNAL_SECONDS = 0.05  # The longest that a signal waits for its handler.
 
 
 class UsageError(Exception):
@@ -112,6 +114,12 @@ class Supervisor:
 
     def wait(self) -> int:
         """The program's exit code, or its signal's number made negative."""
+        # Python runs a signal's handler only when the main thread wakes, and a signal that lands on another
+        # thread does not wake it. So the endless wait is left to a thread of its own.
+        waiter = threading.Thread(target=self._child.wait, daemon=True)
+        waiter.start()
+        while waiter.is_alive():
+            waiter.join(_SIGNAL_SECONDS)
         return self._child.wait()
 
     def look_for_children(self) -> None:

@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 import zipapp
 
 import psutil
@@ -86,6 +87,29 @@ def test_every_signal_that_the_program_handles_reaches_it(start, send):
         send(process.pid, number)
     assert process.communicate(timeout=20)[0].split() == [str(int(each)) for each in sorted(numbers)]
     assert process.returncode == 0
+
+
+def test_a_signal_that_lands_on_another_thread_is_passed_on(start):
+    process, _ = start("import os, time\nprint(os.getpid(), flush=True)\ntime.sleep(60)")
+    eventually(lambda: psutil.Process(process.pid).num_threads() > 1)
+    time.sleep(0.2)  # Until the main thread waits.
+    other = next(each.id for each in psutil.Process(process.pid).threads() if each.id != process.pid)
+    os.kill(other, signal.SIGTERM)  # Linux gives it to that thread.
+    process.communicate(timeout=10)
+    assert process.returncode == -signal.SIGTERM
+
+
+def test_a_signal_to_the_group_and_one_to_the_command_each_arrive_once(start):
+    process, _ = start(
+        "import os, signal, time\nseen = []\nfor n in (1, 2): signal.signal(n, lambda n, _: seen.append(n))\n"
+        "print(os.getpid(), flush=True)\nwhile len(seen) < 2: time.sleep(0.01)\n"
+        "time.sleep(0.2)\nprint(*sorted(seen))"
+    )
+    eventually(lambda: psutil.Process(process.pid).num_threads() > 1)
+    os.killpg(process.pid, signal.SIGINT)
+    time.sleep(0.002)  # The first is still being handled.
+    os.kill(process.pid, signal.SIGHUP)
+    assert process.communicate(timeout=10)[0] == "1 2\n"
 
 
 def test_while_it_runs_there_is_one_warning_a_current_page_and_a_report_by_pid(start, tmp_path):
