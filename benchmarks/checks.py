@@ -13,19 +13,11 @@ import numpy as np
 
 import devmem
 from devmem._core.ledger import ledger
-from devmem._diagnostics import report
 from devmem._run.collect.recording import Recording
-from devmem._tracking import switch
+from tests.untrack import forget_the_checks
 
 from .speed import LOOPS
 from .timing import compare, median_pair, timer
-
-
-def forget_the_checks():
-    """A check turns tracking on for good, which would slow its peer and all later rows."""
-    switch._for_the_checks.close()
-    report._reporter.cache_clear()
-    ledger.stacks = None
 
 
 @contextlib.contextmanager

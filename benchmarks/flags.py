@@ -5,8 +5,8 @@ import operator
 import numpy as np
 
 import devmem
+from tests.untrack import forget_the_checks
 
-from .checks import forget_the_checks
 from .timing import compare
 
 MiB = 1 << 20

@@ -11,13 +11,11 @@ from pathlib import Path
 import pytest
 
 import devmem
-from devmem._core.ledger import ledger
-from devmem._diagnostics import report
 from devmem._native import block_pool
-from devmem._tracking import switch
 from tests import standin
 from tests.rigs import RIGS
 from tests.support import ROOT, GiB, MiB
+from tests.untrack import forget_the_checks
 
 _M_MMAP_THRESHOLD = -3
 
@@ -96,13 +94,6 @@ def backend(request, monkeypatch):
         devmem.release_all()
         gc.collect()  # Or this test's garbage could be freed in the middle of the next one's figures.
     forget_the_checks()
-
-
-def forget_the_checks():
-    """A check turns tracking on for good. Each test starts without it, as a program does."""
-    switch._for_the_checks.close()
-    report._reporter.cache_clear()
-    ledger.stacks = None
 
 
 @pytest.fixture
