@@ -61,7 +61,7 @@ setup(
             [source.as_posix()],
             language="c++",
             include_dirs=[HEADERS.as_posix(), source.parent.as_posix()],
-            depends=[each.as_posix() for each in sorted({*HEADERS.glob("*.h"), *source.parent.glob("*.h")})],
+            depends=[each.as_posix() for each in sorted({*HEADERS.glob("*.h"), *source.parent.rglob("*.h")})],
         )
         for source in sorted(Path("devmem").rglob("*.pyx"))
     ],

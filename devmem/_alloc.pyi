@@ -3,7 +3,7 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ._core.buffer import Buffer, T
+from ._core.buffers.buffer import Buffer, T
 from ._core.sizes import Shape
 
 @overload

@@ -5,8 +5,8 @@ import numpy as np
 from ._native.buffer cimport new_buffer
 from ._native.routes cimport Routes
 
-from ._core.buffer import Buffer
-from ._core.pool import registry
+from ._core.buffers.buffer import Buffer
+from ._core.contexts.pool import registry
 
 cdef type buffer_class = Buffer
 cdef Routes routes = registry.routes

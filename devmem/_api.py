@@ -9,19 +9,19 @@ import numpy as np
 
 from ._backends import pytorch
 from ._core import loader
-from ._core.buffer import make_copy, make_zeros
+from ._core.buffers.buffer import make_copy, make_zeros
+from ._core.contexts.pool import registry
 from ._core.errors import NoDeviceError
 from ._core.ledger import ledger
-from ._core.pool import registry
-from ._core.pool_policy import caching_pools, trim_pools
+from ._core.pools.refill import caching_pools, trim_pools
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
 
     from ._core.backend import DeviceInfo
-    from ._core.buffer import Buffer, T
-    from ._core.context import Context
-    from ._core.host_buffer import HostBuffer
+    from ._core.buffers.buffer import Buffer, T
+    from ._core.buffers.host_buffer import HostBuffer
+    from ._core.contexts.context import Context
     from ._core.sizes import Shape
 
 

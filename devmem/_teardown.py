@@ -5,9 +5,11 @@ from __future__ import annotations
 import sys
 
 from ._api import trim
-from ._core import holds, leaks, log
+from ._core import log
+from ._core.contexts.pool import registry
 from ._core.ledger import ledger
-from ._core.pool import registry
+from ._core.ordering import releases
+from ._core.pools import leaks
 from ._core.sanitizer import damage
 from ._core.sanitizer.switch import inspect_everything
 from ._core.units import format_bytes
@@ -39,7 +41,7 @@ def release_all() -> Snapshot:
             log.warning("release_all(): %s", problem)
     after = snapshot()
     forget_idle_lines()
-    graphs = {each.site.key: holder for each in ledger.allocations() if (holder := holds.holder_of(each))}
+    graphs = {each.site.key: holder for each in ledger.allocations() if (holder := releases.holder_of(each))}
     for site in after.sites:
         if site.retained_bytes:
             log.warning(

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import devmem
 
-from ._core.pool import registry
+from ._core.contexts.pool import registry
 from ._core.sizes import MAX_BYTES, parse_size
 from ._diagnostics.snapshot import merge
 

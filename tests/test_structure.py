@@ -5,6 +5,10 @@ import graphlib
 import importlib.util
 import re
 import shutil
+from collections import Counter
+from pathlib import Path
+
+import lazy_loader
 
 from tests.support import ROOT, python, run
 
@@ -13,8 +17,12 @@ SOURCES = [
 ]
 COMPILED = sorted(path for path in SOURCES if path.suffix == ".pyx")
 # Each may import those before it.
-LAYERS = ["_native", "_core", "_ownership", "_backends", "_tracking", "_diagnostics", "_run"]
-HINTS_ONLY = {"devmem._core.buffer", "devmem._core.pool", "devmem._core.context"}
+LAYERS = [
+    "_native", "_core", "_core.ordering", "_core.pools", "_core.buffers", "_core.sanitizer", "_core.contexts",
+    "_ownership", "_backends", "_tracking", "_diagnostics", "_run",
+]  # fmt: skip
+# These hand themselves to what they are made of, so type hints may point back at them.
+OWNERS = {"devmem._core.pools.policy", "devmem._core.contexts.context", "devmem._core.contexts.pool"}
 
 
 def module_name(path):
@@ -48,25 +56,34 @@ def test_imports_form_no_cycle():
     graph = {name: set() for name in MODULES}
     for path in SOURCES:
         for target, is_hint in imports(path):
-            if not (is_hint and {module_name(path), target} <= HINTS_ONLY):
+            if not (is_hint and target in OWNERS):
                 graph[module_name(path)].add(target)
     assert "devmem._native.block_pool" in graph["devmem._native.allocation"]
     graphlib.TopologicalSorter(graph).prepare()  # It raises for a cycle, and names it.
 
 
+def rank_of(module):
+    """Its place in LAYERS. None for another package, and for the parts that may import any layer."""
+    ranks = [rank for rank, layer in enumerate(LAYERS) if f"{module}.".startswith(f"devmem.{layer}.")]
+    return max(ranks, default=None)
+
+
 def test_imports_point_inward():
     for path in SOURCES:
-        layer = path.relative_to(ROOT / "devmem").parts[0]
-        for target, _ in imports(path):
-            package, target_layer, *_ = [*target.split("."), ""]
-            assert layer == "_backends" or package not in ("cupy", "pyopencl"), path
-            if (
-                package == "devmem"
-                and layer in LAYERS
-                and target != "devmem._core.errors"
-                and path.name != "sitecustomize.py"
-            ):
-                assert target_layer in LAYERS[: LAYERS.index(layer) + 1], (path, target)
+        name, rank = module_name(path), rank_of(module_name(path))
+        for target, is_hint in imports(path):
+            if target.partition(".")[0] in ("cupy", "pyopencl"):
+                assert re.match(r"devmem\.(_backends|_tracking)\.(cuda|opencl)\.", name), path
+            is_exempt = target == "devmem._core.errors" or (is_hint and target in OWNERS)
+            is_protocol = is_hint and name == "devmem._core.backend" and "ordering" in target
+            if rank is not None and target.startswith("devmem") and not (is_exempt or is_protocol):
+                assert rank_of(target) is not None and rank_of(target) <= rank, (path, target)
+
+
+def test_no_folder_has_more_than_fifteen_modules():
+    files = [*SOURCES, *(ROOT / "devmem").rglob("*.h")]
+    modules = {path.with_suffix("") for path in files if path.stem != "__init__" and path.suffix != ".pxi"}
+    assert max(Counter(path.parent for path in modules).values()) <= 16
 
 
 def test_no_module_patches_a_class_or_another_module_as_it_loads():
@@ -87,7 +104,7 @@ def test_any_stands_for_none_of_devmems_own_objects():
 def test_the_stubs_match_the_compiled_modules(tmp_path):
     assert all(path.with_suffix(".pyi").exists() for path in COMPILED)
     # Cython adds the first two to every module, and gives no constructor a signature.
-    (tmp_path / "allowed").write_text(r".*\.(__test__|__pyx_capi__|Capture\.__init__)")
+    (tmp_path / "allowed").write_text(r".*\.(__test__|__pyx_capi__|ScopeEntry\.__init__)")
     options = ["--mypy-config-file", "pyproject.toml", "--allowlist", tmp_path / "allowed"]
     result = python("-m", "mypy.stubtest", *options, *map(module_name, COMPILED), cwd=ROOT)
     assert result.returncode == 0, result.stdout
@@ -108,5 +125,6 @@ def test_allocating_loads_no_diagnostics_workloads_or_asyncio(backend):
 def test_a_clone_that_was_never_built_says_so(tmp_path):
     shutil.copytree(ROOT / "devmem", tmp_path / "devmem", ignore=shutil.ignore_patterns("*.so", "*.pyd"))
     # -S keeps an editable install from supplying the missing modules.
+    shutil.copytree(Path(lazy_loader.__file__).parent, tmp_path / "lazy_loader")
     result = python("-S", "-c", "import devmem._native", cwd=tmp_path)
     assert "ImportError: devmem's core is not compiled in" in result.stderr

@@ -89,7 +89,7 @@ def arguments(function):
 
 def test_the_names_are_exactly_these():
     assert set(devmem.__all__) == {*FUNCTIONS, *METHODS, *OTHERS.split()}
-    assert {name for name in dir(devmem) if name[0].isalpha()} == {*devmem.__all__, "dask"}
+    assert dir(devmem) == devmem.__all__
     assert sorted(devmem.dask.__all__) == ["Plugin", "snapshot"]
     assert (arguments(devmem.dask.Plugin), arguments(devmem.dask.snapshot)) == ("limit=None", "client")
     assert all(getattr(devmem, name).__doc__ for name in devmem.__all__)

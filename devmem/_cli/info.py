@@ -18,7 +18,7 @@ def info(*, as_json: bool) -> int:
             problems[name] = str(error)
     if as_json:
         listed = [dataclasses.asdict(device) for device in devices]
-        print(json.dumps({"format": 1, "compiled": True, "devices": listed, "problems": problems}, indent=2))
+        print(json.dumps({"format": 1, "devices": listed, "problems": problems}, indent=2))
     else:
         print(*devices, *problems.values(), sep="\n")
     return 0

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 
     from .._native.allocation import Allocation, Keepalive, RevocableHandle
     from .._native.allocator import Allocator
-    from .current_queues import CurrentQueues
-    from .queues import Fence, Queue, Timeline
+    from .ordering.current_queues import CurrentQueues
+    from .ordering.queues import Fence, Queue, Waitable
 
 
 @dataclass(frozen=True)
@@ -126,10 +126,10 @@ class MemorySource(ABC):
     current_index: Callable[[], int] | None = None
     current_queue: Callable[[int], Any] | None = None
     current_queues: CurrentQueues | None = None
-    capture_probe: Callable[[int, Any, bool], bool] | None = None  # See `TrackedPool`.
+    capture_probe: Callable[[int, Any, bool], bool] | None = None  # See `NativePool`.
 
     @abstractmethod
-    def queue(self, handle: Any = None) -> Timeline:
+    def queue(self, handle: Any = None) -> Waitable:
         """Ours for the library's queue, or the default. ValueError if it cannot reach this memory."""
 
     @abstractmethod
@@ -193,7 +193,7 @@ class Device(MemorySource):
     adopted = False
     is_cpu = False
     # The work on every queue, where the library's copies to and from a host array do not keep that array.
-    all_work: Timeline | None = None
+    all_work: Waitable | None = None
     # The library's own error is mixed in, so that code written for the library still catches it.
     allocator_error: type[OutOfMemoryError] = OutOfMemoryError
 

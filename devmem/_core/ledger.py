@@ -15,16 +15,16 @@ from .._native.sites import SiteFinder
 from .._native.stacks import StackTable
 from .errors import fork_error
 from .origins import origin_of, waiting_frame
-from .pending_frees import PendingFrees
+from .pools.trimming import PendingFrees
 from .weak import live_values
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from .._native.allocation import Allocation, Keepalive, TrackedPool
+    from .._native.allocation import Allocation, Keepalive, NativePool
     from .._native.sites import CallSite
     from .backend import DeviceInfo, Meter
-    from .free_lists import QueueFreeList
+    from .ordering.free_lists import QueueFreeList
 
 Line: TypeAlias = tuple[str, int, str]  # The file, the line's number and the function.
 
@@ -161,7 +161,7 @@ class Ledger(ProcessTotals):
         self.on_failure: Callable[[Account, int, Limit | None, list[CallSite] | None], None] | None = None
         self.on_misuse: Callable[[Misuse, list[CallSite] | None], None] | None = None
         self._before_tracking = self.sites.site_at(("<before tracking began>", 0, ""))
-        self._pools: weakref.WeakValueDictionary[int, TrackedPool[QueueFreeList]] = (
+        self._pools: weakref.WeakValueDictionary[int, NativePool[QueueFreeList]] = (
             weakref.WeakValueDictionary()
         )
 
@@ -197,10 +197,10 @@ class Ledger(ProcessTotals):
     def all_accounts(self) -> list[Account]:
         return [*self.accounts.values(), *self.pinned_accounts.values()]
 
-    def add_pool(self, pool: TrackedPool[QueueFreeList]) -> None:
+    def add_pool(self, pool: NativePool[QueueFreeList]) -> None:
         self._pools[id(pool)] = pool
 
-    def pools(self, account: Account | None = None) -> list[TrackedPool[QueueFreeList]]:
+    def pools(self, account: Account | None = None) -> list[NativePool[QueueFreeList]]:
         """The pools of one device, or of all."""
         return [pool for pool in live_values(self._pools) if account is None or pool.totals is account]
 

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
     from .backend import Device, DeviceArray, DeviceInfo, DeviceState, LibraryPool
 
-PACKAGE = "devmem._backends"
 LIBRARIES = {"cuda": "cupy", "opencl": "pyopencl"}  # In the order that the default device is looked for.
 REMEDIES = {
     "cuda": "Install the NVIDIA driver and devmem's cuda12 or cuda13 extra (`pip install cupy-cuda12x`).",
@@ -74,7 +73,7 @@ class Backend(Protocol):
 
 @functools.cache
 def _import_backend(name: str) -> object:
-    return importlib.import_module(f"{PACKAGE}.{name}.backend")
+    return importlib.import_module(f"devmem._backends.{name}.backend")
 
 
 def load(name: str) -> Backend:

@@ -1,4 +1,7 @@
-"""The ``devmem`` logger. Most programs never log, so `logging` is imported only when one does."""
+"""How devmem tells of trouble that it cannot raise: through the ``devmem`` logger, and as gaps in a report.
+
+Most programs never log, so `logging` is imported only when one does.
+"""
 
 from __future__ import annotations
 
@@ -13,3 +16,13 @@ def error(message: str, *args: object) -> None:
     import logging
 
     logging.getLogger("devmem").error(message, *args, stacklevel=2)
+
+
+_MAX_GAPS = 10
+
+gaps: list[str] = []  # What devmem has failed to see. A report lists them, and then gives no all-clear.
+
+
+def note_gap(text: str) -> None:
+    if text not in gaps and len(gaps) < _MAX_GAPS:
+        gaps.append(text)

@@ -9,9 +9,11 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
 from .._backends import pytorch
-from .._core import holds, leaks, loader
+from .._core import loader
 from .._core.errors import LeakError, LeakWarning
 from .._core.ledger import ledger
+from .._core.ordering import releases
+from .._core.pools import leaks
 from .._core.sizes import parse_size
 from .._core.units import format_bytes, plural
 from .._tracking.switch import keep_tracking
@@ -87,7 +89,7 @@ def no_leaks() -> Iterator[None]:
     tensors. It turns tracking on, which then stays on.
     """
     keep_tracking()
-    holds.release_ended()  # What a C library made earlier must not count as made inside.
+    releases.release_ended()  # What a C library made earlier must not count as made inside.
     older_tensors, in_cupys_pools = tensor_addresses(), _in_cupys_pools()
     start = ledger.serial
     sizes: Counter[str] = Counter()

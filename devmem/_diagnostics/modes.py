@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING
 
-from .._core import leaks
+from .._core.pools import leaks
 from .._core.settings import switch
 from .._core.units import format_bytes
 from .._tracking.switch import keep_tracking, update_hooks

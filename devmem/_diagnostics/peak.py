@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Self
 
 from .._backends import pytorch
-from .._core import holds
 from .._core.ledger import ledger
+from .._core.ordering import releases
 from .._core.units import format_bytes
 from .._native.counters import SiteTotals
 from .._tracking.switch import keep_tracking
@@ -26,7 +26,7 @@ class Peak:
     def __enter__(self) -> Self:
         if self._following is not None:
             raise RuntimeError("this peak's block has not ended. Call devmem.peak() for each block.")
-        holds.release_ended()  # What a C library did earlier must not count as done inside.
+        releases.release_ended()  # What a C library did earlier must not count as done inside.
         self._following = ledger.follow_peak()
         return self
 
@@ -35,7 +35,7 @@ class Peak:
 
     def _read(self) -> tuple[int, tuple[Site, ...]]:
         if (following := self._following) is not None:
-            holds.release_ended()
+            releases.release_ended()
             nbytes, shares = following.shares()
             return nbytes, sites_among(shares)
         if self._result is None:

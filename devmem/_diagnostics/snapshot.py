@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .._core import holds
 from .._core.ledger import ledger
+from .._core.ordering import releases
 from .._core.units import format_bytes, plural
 from .._native.counters import DeviceReading
 from .._native.sites import describe
@@ -272,7 +272,7 @@ _latest: tuple[object, Snapshot] = (None, Snapshot())
 def books() -> Snapshot:
     """A snapshot without `untracked_bytes`, which asks the system and so costs more than the rest."""
     global _latest
-    holds.release_ended()
+    releases.release_ended()
     pools = library_pools()
     raw = {name: _read(account, pools) for name, account in sorted(dict(ledger.accounts).items())}
     # A healthy loop holds the same at each step, and making the snapshot is most of the cost.

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from .._backends import pytorch
-from .._core import holds
-from .._core.buffer import Buffer
-from .._core.host_buffer import HostBuffer
+from .._core.buffers.buffer import Buffer
+from .._core.buffers.host_buffer import HostBuffer
 from .._core.ledger import Account, ledger
+from .._core.ordering import releases
 from .._core.units import format_bytes, plural
 from .._native.allocation import Allocation, State
 from .._native.sites import describe
@@ -111,7 +111,7 @@ def describe_tensors(holders: list[TensorHolder]) -> list[str]:
 
 def allocations() -> list[Allocation]:
     """Every allocation that holds memory, external ones included."""
-    holds.release_ended()
+    releases.release_ended()
     return ledger.allocations()
 
 

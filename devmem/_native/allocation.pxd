@@ -30,7 +30,7 @@ cdef class AllocationList:
     cdef Link members
 
 
-cdef class TrackedPool(BlockPool):
+cdef class NativePool(BlockPool):
     cdef readonly ProcessTotals process
     cdef readonly bint closed
     cdef public bint caching, is_observed, has_limit
@@ -94,7 +94,7 @@ cdef class Allocation:
     cdef long long _queue_stamp  # The process's, when this last asked which queues have been current.
     cdef readonly size_t front
     cdef size_t padding  # The guard bytes on both sides together.
-    cdef TrackedPool pool
+    cdef NativePool pool
     cdef Block *block
     cdef WholeMemory leased  # The block's memory, once a handle has been made of it.
     cdef bint owns_lease  # Whether the buffer still counts among that memory's holders.

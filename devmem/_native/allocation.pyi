@@ -27,7 +27,7 @@ class AllocationList:
     def __bool__(self) -> bool: ...
 
 @disjoint_base
-class TrackedPool(BlockPool[_List]):
+class NativePool(BlockPool[_List]):
     caching: bool
     is_observed: bool
     has_limit: bool

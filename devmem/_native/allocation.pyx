@@ -45,7 +45,7 @@ cdef dict _modules = sys.modules
 cdef AllocationList _left_to_views = AllocationList()
 
 
-include "tracked_pool.pxi"
+include "pool.pxi"
 
 
 cdef inline void _put_on_the_books(Allocation allocation, Link *members, State state) noexcept:

@@ -1,7 +1,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar, final
 
-from .allocation import TrackedPool
+from .allocation import NativePool
 from .block_pool import FreeList
 
 _List = TypeVar("_List", bound=FreeList)
@@ -10,9 +10,9 @@ _List = TypeVar("_List", bound=FreeList)
 class Allocator:
     def __init__(
         self,
-        pool: TrackedPool[_List],
+        pool: NativePool[_List],
         queue: Any,
-        successor: Callable[[], TrackedPool[_List]],
+        successor: Callable[[], NativePool[_List]],
         error: type[MemoryError],
     ) -> None: ...
     def __call__(self, nbytes: int) -> Any: ...

@@ -2,7 +2,7 @@
 
 cimport cython
 
-from .allocation cimport Allocation, Keepalive, State, TrackedPool
+from .allocation cimport Allocation, Keepalive, State, NativePool
 
 from .._core.errors import ReleasedError
 
@@ -17,10 +17,10 @@ cdef class Allocator:
     raised when memory runs out.
     """
 
-    cdef TrackedPool _pool
+    cdef NativePool _pool
     cdef object _queue, _successor, _error
 
-    def __init__(self, TrackedPool pool not None, queue, successor, error):
+    def __init__(self, NativePool pool not None, queue, successor, error):
         self._pool, self._queue, self._successor, self._error = pool, queue, successor, error
 
     def __call__(self, nbytes):
@@ -33,7 +33,7 @@ cdef class Allocator:
                 pass
         return self._serve(self._successor(), nbytes)
 
-    cdef _serve(self, TrackedPool pool, size_t nbytes):
+    cdef _serve(self, NativePool pool, size_t nbytes):
         cdef Allocation allocation = pool.request(
             nbytes, self._queue, pool.process.sites.user(), None, State.HELD
         )

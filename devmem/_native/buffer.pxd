@@ -1,7 +1,7 @@
 cimport cython
 from cpython.ref cimport PyObject
 
-from .allocation cimport Allocation, RevocableHandle, TrackedPool
+from .allocation cimport Allocation, RevocableHandle, NativePool
 from .block_pool cimport WholeMemory
 
 
@@ -29,4 +29,4 @@ cdef class BufferBase:
     cdef BufferBase _view(self, tuple shape, dtype, size_t offset, size_t nbytes)
 
 
-cpdef BufferBase new_buffer(type kind, TrackedPool pool, shape, dtype, queue, label)
+cpdef BufferBase new_buffer(type kind, NativePool pool, shape, dtype, queue, label)

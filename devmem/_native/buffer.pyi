@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 from typing_extensions import disjoint_base
 
-from .allocation import Allocation, RevocableHandle, TrackedPool
+from .allocation import Allocation, NativePool, RevocableHandle
 from .block_pool import FreeList
 
 _Buffer = TypeVar("_Buffer", bound=BufferBase)
@@ -41,7 +41,7 @@ class BufferBase:
 
 def new_buffer(
     kind: type[_Buffer],
-    pool: TrackedPool[_List],
+    pool: NativePool[_List],
     shape: object,
     dtype: DTypeLike,
     queue: Any,

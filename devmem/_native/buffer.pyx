@@ -17,7 +17,7 @@ from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
 
 from .allocation cimport Allocation, Keepalive, State
 from .block_pool cimport Segment, WholeMemory
-from .capture cimport Capture, current_capture
+from .scope_entry cimport ScopeEntry, current_entry
 from .instance cimport instance_of
 
 from .._core.errors import OutOfMemoryError as _OutOfMemoryError
@@ -40,7 +40,7 @@ cdef str USE_ARRAY = "A buffer takes one row, or a slice of rows with step 1. Fo
 
 
 @cython.nonecheck(False)
-cpdef BufferBase new_buffer(type kind, TrackedPool pool, shape, dtype, queue, label):
+cpdef BufferBase new_buffer(type kind, NativePool pool, shape, dtype, queue, label):
     """An open buffer of the class `kind`, owned by the current scope if there is one."""
     cdef _NumberType number = _number_type(dtype)
     cdef long long count = _element_count(shape)
@@ -49,7 +49,7 @@ cpdef BufferBase new_buffer(type kind, TrackedPool pool, shape, dtype, queue, la
     return _open_unusual(kind, pool, shape, dtype, queue, label)
 
 
-cdef BufferBase _open_unusual(type kind, TrackedPool pool, shape, dtype, queue, label):
+cdef BufferBase _open_unusual(type kind, NativePool pool, shape, dtype, queue, label):
     shape, dtype, nbytes = pool.layout(shape, dtype)
     if label is not None and not isinstance(label, str):
         raise TypeError(f"label must be a string, not {type(label).__name__}.")
@@ -58,14 +58,14 @@ cdef BufferBase _open_unusual(type kind, TrackedPool pool, shape, dtype, queue, 
 
 
 @cython.nonecheck(False)
-cdef inline BufferBase _open_buffer(type kind, TrackedPool pool, shape, dtype, size_t nbytes, queue, label):
-    cdef Capture capture = current_capture()
+cdef inline BufferBase _open_buffer(type kind, NativePool pool, shape, dtype, size_t nbytes, queue, label):
+    cdef ScopeEntry entry = current_entry()
     cdef BufferBase buffer = <BufferBase>instance_of(kind, ())
     buffer._shape, buffer._dtype, buffer._nbytes = shape, dtype, nbytes
     buffer._allocation = pool.request(nbytes, queue, pool.process.sites.caller(), label, State.OPEN)
     pool.serve(buffer._allocation, OutOfMemoryError)
-    if capture is not None:
-        buffer._allocation.move_to(capture)
+    if entry is not None:
+        buffer._allocation.move_to(entry)
     if buffer._allocation.guards is not None:
         buffer._allocation.guards.describe(buffer._shape_tuple(), dtype)
     return buffer

@@ -15,7 +15,7 @@ def note_entry():
     _is_any_entered = True
 
 
-cdef inline bint _serves(TrackedPool pool, queue) except -1:
+cdef inline bint _serves(NativePool pool, queue) except -1:
     # An id may have passed to a new queue, so the pool must also know the queue, which it keeps alive.
     return pool.is_current() and (queue is None or pool.knows(queue))
 
@@ -37,8 +37,8 @@ cdef class Routes:
         self._default = self._last = None
         self._by_queue = {}
 
-    cpdef TrackedPool pool_for(self, queue):
-        cdef TrackedPool pool
+    cpdef NativePool pool_for(self, queue):
+        cdef NativePool pool
         if _is_any_entered and (stack := <tuple>get_value(self._entered)):
             pool = (<tuple>stack[len(stack) - 1])[0]
             return pool if _serves(pool, queue) else self._search(queue)
@@ -53,8 +53,8 @@ cdef class Routes:
             return pool
         return self._search_and_remember(queue)
 
-    cdef TrackedPool _search_and_remember(self, queue):
-        cdef TrackedPool pool = self._search(queue)
+    cdef NativePool _search_and_remember(self, queue):
+        cdef NativePool pool = self._search(queue)
         if queue is None:
             self._default = pool
         else:

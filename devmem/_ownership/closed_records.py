@@ -8,7 +8,7 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from .._core import holds
+from .._core.ordering import releases
 from .._core.weak import dropped_keys
 
 # For each record's id, the objects that it has disposed of, by their ids.
@@ -64,4 +64,4 @@ def _forget_dropped() -> None:
         _forget(key)
 
 
-holds.collectors.append(_forget_dropped)  # A dropped record may be all that holds an array.
+releases.collectors.append(_forget_dropped)  # A dropped record may be all that holds an array.

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._core.context import Context
-from .._core.pool import Pool
+from .._core.contexts.context import Context
+from .._core.contexts.pool import Pool
 from .._native.allocation import AllocationList
 from .._native.allocator import Allocator
 from .._native.buffer import BufferBase

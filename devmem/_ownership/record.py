@@ -8,7 +8,7 @@ from collections.abc import ItemsView, KeysView, ValuesView
 from types import GeneratorType, MappingProxyType, SimpleNamespace
 from typing import Any, Self, TypeAlias
 
-from .._core.pool import Pool
+from .._core.contexts.pool import Pool
 from .._native.buffer import BufferBase
 from .annotations import BORROWED, OWNED, marked_fields
 from .closed_records import claim

@@ -7,14 +7,14 @@ import inspect
 from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast, overload
 
-from .._core.context import Context
+from .._core.contexts.context import Context
+from .._core.contexts.pool import Pool
 from .._core.ledger import ledger
-from .._core.pool import Pool
 from .._core.sanitizer import damage
 from .._native.allocation import Allocation, Keepalive, RevocableHandle
 from .._native.buffer import BufferBase
-from .._native.capture import Capture, captures, current_capture
 from .._native.interrupts import finishing
+from .._native.scope_entry import ScopeEntry, current_entry, innermost_entry
 from .annotations import CONSTRUCTORS
 from .disposal import Resource, as_exit, has_identity, resource_for
 from .reach import reachable
@@ -32,14 +32,14 @@ class Scope:
     """Owns the buffers that one thread or task allocates inside its ``with`` block. See `scope`."""
 
     def __init__(self) -> None:
-        self._capture: Capture[Resource] | None = None
+        self._entry: ScopeEntry[Resource] | None = None
 
     def __enter__(self) -> Self:
-        if self._capture is not None:
+        if self._entry is not None:
             raise RuntimeError("this scope is already entered. Call devmem.scope() for each `with` block.")
         try:
-            self._capture = Capture()
-            captures.set(self._capture)
+            self._entry = ScopeEntry()
+            innermost_entry.set(self._entry)
             return self
         except BaseException:  # After Ctrl-C here, nothing else would exit it.
             self.__exit__(None, None, None)
@@ -47,22 +47,22 @@ class Scope:
 
     @finishing
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> bool | None:
-        capture = self._capture
-        if capture is None:
+        entry = self._entry
+        if entry is None:
             return None
         is_done = True
         try:
-            capture.open = False
-            return _close_all(capture, kind, error, traceback)
+            entry.open = False
+            return _close_all(entry, kind, error, traceback)
         except KeyboardInterrupt:
             is_done = False  # `finishing` calls again for the rest.
             raise
         finally:
-            captures.set(current_capture())
+            innermost_entry.set(current_entry())
             if is_done:
-                self._capture = None
-                capture.resources.clear()
-                capture.by_value.clear()
+                self._entry = None
+                entry.resources.clear()
+                entry.by_value.clear()
 
     @overload
     def use(self, obj: AbstractContextManager[T]) -> T: ...
@@ -79,58 +79,58 @@ class Scope:
         closures. A view, an array or a handle stands for its buffer. A used object is found only by the value
         that `use` returned.
         """
-        capture = self._entered("keep")
-        heir = None if capture.parent is None else capture.parent.nearest_open()
+        entry = self._entered("keep")
+        heir = None if entry.parent is None else entry.parent.nearest_open()
         bases_of_views = []
         for part in reachable(value):
-            if not capture and not capture.by_value:
+            if not entry and not entry.by_value:
                 break
-            for resource in capture.by_value.pop(id(part), ()):
-                _hand_on(resource, capture, heir)
+            for resource in entry.by_value.pop(id(part), ()):
+                _hand_on(resource, entry, heir)
             allocation = _allocation_of(part)
-            if allocation is not None and allocation.scope is capture:
+            if allocation is not None and allocation.scope is entry:
                 if heir is None and isinstance(part, BufferBase) and part._is_view:
                     bases_of_views.append(allocation)
                 else:
                     allocation.move_to(heir)
         for allocation in bases_of_views:
-            if allocation.scope is capture:
+            if allocation.scope is entry:
                 allocation.leave_to_views()
         return value
 
-    def _entered(self, method: str) -> Capture[Resource]:
-        if self._capture is None or not self._capture.open:
+    def _entered(self, method: str) -> ScopeEntry[Resource]:
+        if self._entry is None or not self._entry.open:
             raise RuntimeError(f"{method}() works inside the scope's `with` block.")
-        return self._capture
+        return self._entry
 
 
-def _close_all(capture: Capture[Resource], kind: Any, error: Any, traceback: Any) -> bool | None:
+def _close_all(entry: ScopeEntry[Resource], kind: Any, error: Any, traceback: Any) -> bool | None:
     site = ledger.sites.caller()
-    allocations = sorted(capture.allocations(), key=lambda each: -each.serial)
+    allocations = sorted(entry.allocations(), key=lambda each: -each.serial)
     was_swallowed = None
-    if capture.resources:
-        was_swallowed = _exit_stack(capture, site).__exit__(kind, error, traceback)
+    if entry.resources:
+        was_swallowed = _exit_stack(entry, site).__exit__(kind, error, traceback)
     else:
         for allocation in allocations:
-            _close_if_owned(allocation, capture, site)
+            _close_if_owned(allocation, entry, site)
     damage.raise_any([found for each in allocations if each.guards for found in each.guards.found])
     return was_swallowed
 
 
-def _close_if_owned(allocation: Allocation, capture: Capture[Resource], site: CallSite) -> None:
-    if allocation.scope is capture:
+def _close_if_owned(allocation: Allocation, entry: ScopeEntry[Resource], site: CallSite) -> None:
+    if allocation.scope is entry:
         allocation.close(site)
 
 
-def _exit_stack(capture: Capture[Resource], site: CallSite) -> ExitStack:
+def _exit_stack(entry: ScopeEntry[Resource], site: CallSite) -> ExitStack:
     """The scope's buffers and used objects together, with the newest on top."""
-    owned: list[Allocation | Resource] = [*capture.allocations(), *capture.resources]
+    owned: list[Allocation | Resource] = [*entry.allocations(), *entry.resources]
     stack = ExitStack()
     for each in sorted(owned, key=lambda each: each.age if isinstance(each, Resource) else (each.serial, 0)):
         if isinstance(each, Resource):
             stack.push(each.exit)
         else:
-            stack.callback(_close_if_owned, each, capture, site)
+            stack.callback(_close_if_owned, each, entry, site)
     return stack
 
 
@@ -140,38 +140,38 @@ def _allocation_of(part: Any) -> Allocation | None:
     return part.allocation if type(part) in (Keepalive, RevocableHandle) else ledger.allocation_under(part)
 
 
-def _give(obj: object, capture: Capture[Resource]) -> object:
+def _give(obj: object, entry: ScopeEntry[Resource]) -> object:
     if isinstance(obj, BufferBase) and not obj._is_view:
         # The scope owns it as if it had allocated it, so that `detach()` works.
-        obj.__enter__()._allocation.move_to(capture)
+        obj.__enter__()._allocation.move_to(entry)
         return obj
     resource = resource_for(obj)
     if resource.on_exit is None:
-        _enter(resource, capture)
-    _add(resource, capture)
+        _enter(resource, entry)
+    _add(resource, entry)
     return resource.value
 
 
-def _enter(resource: Resource, capture: Capture[Resource]) -> None:
+def _enter(resource: Resource, entry: ScopeEntry[Resource]) -> None:
     # The scope has it before it is entered, so that Ctrl-C cannot come between the two.
     before = ledger.serial
-    capture.resources[resource] = None
+    entry.resources[resource] = None
     try:
         resource.enter(resource.given)
     finally:
         if resource.on_exit is None:
-            del capture.resources[resource]
-    resource.allocations = capture.made_after(before)
+            del entry.resources[resource]
+    resource.allocations = entry.made_after(before)
     resource.register()
 
 
-def _add(resource: Resource, capture: Capture[Resource]) -> None:
-    capture.resources[resource] = None
+def _add(resource: Resource, entry: ScopeEntry[Resource]) -> None:
+    entry.resources[resource] = None
     if has_identity(resource.value):
-        capture.by_value.setdefault(id(resource.value), {})[resource] = None
+        entry.by_value.setdefault(id(resource.value), {})[resource] = None
 
 
-def _hand_on(resource: Resource, capture: Capture[Resource], heir: Capture[Resource] | None) -> None:
+def _hand_on(resource: Resource, entry: ScopeEntry[Resource], heir: ScopeEntry[Resource] | None) -> None:
     given = resource.given
     is_default_pool = isinstance(given, Pool) and given._inner.is_default
     if isinstance(given, Context) or is_default_pool:
@@ -179,19 +179,19 @@ def _hand_on(resource: Resource, capture: Capture[Resource], heir: Capture[Resou
     if isinstance(given, Pool) and not resource.was_handed_on:
         # The pool lives on, but must not stay current in the caller.
         leaving = Resource(None, given._leave)
-        leaving.age, capture.resources[leaving] = resource.age, None
+        leaving.age, entry.resources[leaving] = resource.age, None
         resource.on_exit = resource.on_exit and as_exit(given.close)
     if resource.value is not given:
         # What a context manager allocated to make its value must last until it exits.
         for allocation in resource.allocations:
-            if allocation.scope is capture:
+            if allocation.scope is entry:
                 allocation.move_to(heir)
     resource.was_handed_on = True
     if heir is None:
         resource.hand_to_caller()
     else:
         _add(resource, heir)
-    del capture.resources[resource]
+    del entry.resources[resource]
 
 
 def scope() -> Scope:
@@ -214,13 +214,13 @@ def use(obj: object) -> object:
     later gets a call of `close()`, `release()` or `free()`, whichever of those it has first. Raises
     `TypeError` if it has none, and `RuntimeError` if there is no scope.
     """
-    capture = current_capture()
-    if capture is None:
+    entry = current_entry()
+    if entry is None:
         raise RuntimeError(
             "use() needs a scope, and this thread or task is in none. Call it in a @devmem.scoped function, "
             "or inside `with devmem.scope():`."
         )
-    return _give(obj, capture)
+    return _give(obj, entry)
 
 
 def scoped(function: F) -> F:
@@ -234,7 +234,7 @@ def scoped(function: F) -> F:
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise TypeError(
             f"@scoped cannot wrap the generator {getattr(function, '__name__', function)}: across a `yield`, "
-            "the scope would capture the consumer's buffers. Put a scope around the code between yields."
+            "the scope would own the consumer's buffers. Put a scope around the code between yields."
         )
     is_constructor = getattr(function, "__name__", None) in CONSTRUCTORS
 

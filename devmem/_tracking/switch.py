@@ -11,9 +11,9 @@ from typing import Self
 
 from .._backends.opencl.observer import books
 from .._core import loader
-from .._core.gaps import note_gap
 from .._core.import_hooks import AfterImport
 from .._core.ledger import ledger
+from .._core.log import note_gap
 from .._native.allocation import external_allocations
 
 _lock = threading.RLock()
@@ -94,7 +94,7 @@ def _stop(finder: AfterImport) -> None:
 def _hook(name: str) -> None:
     unseen = []
     try:
-        hooks = importlib.import_module(f"{loader.PACKAGE}.{name}.hooks")
+        hooks = importlib.import_module(f"{__package__}.{name}.hooks")
         with _lock:
             if _handles and name not in _hooked:
                 _hooked.add(name)

@@ -8,7 +8,7 @@ from tests.support import GiB, python, run
 def test_info_lists_every_device_with_its_whole_size():
     listed = json.loads(python("-P", "-m", "devmem", "info", "--json").stdout)
     assert [each["id"] for each in listed["devices"]] == [info.id for info in devmem.devices()]
-    assert listed["compiled"] is True and not listed["problems"]
+    assert list(listed) == ["format", "devices", "problems"] and not listed["problems"]
     size = listed["devices"][0]["total_bytes"]
     assert size > 4 * GiB and format_bytes(size) in python("-P", "-m", "devmem", "info").stdout
 

@@ -12,7 +12,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from devmem._native.allocation import TrackedPool
+from devmem._native.allocation import NativePool
 from devmem._native.allocator import Allocator
 from devmem._native.block_pool import FreeList, Segment
 from devmem._native.counters import DeviceTotals, ProcessTotals
@@ -28,7 +28,7 @@ class NoFitError(MemoryError):
     pass
 
 
-class BarePool(TrackedPool):
+class BarePool(NativePool):
     """Each free list stands for itself as a queue. `on_miss` plays the policy."""
 
     def __init__(self):

@@ -9,26 +9,26 @@ def test_a_finalizer_may_change_the_books_at_any_point_of_a_poll():
     run("""
         import gc
         from types import SimpleNamespace
-        from devmem._core import holds
+        from devmem._core.ordering import releases
         from devmem._core.sanitizer import damage
 
         class Garbage:
             def __init__(self):
                 self.me = self
             def __del__(self):
-                holds.active.popitem()
+                releases.active.popitem()
                 damage._unraised.clear()
 
-        class Endless(holds.Hold):
+        class Endless(releases.Hold):
             def is_over(self):
                 return False
 
         kept = []
-        for poll in (holds.release_ended, holds.hurry_all, damage.unraised):
+        for poll in (releases.release_ended, releases.hurry_all, damage.unraised):
             for allocations_to_go in range(8):
-                holds.active.clear()
+                releases.active.clear()
                 for _ in range(20):
-                    holds.add(Endless())
+                    releases.add(Endless())
                     damage._unraised.append(SimpleNamespace())
                 gc.collect()
                 gc.disable()
@@ -39,7 +39,7 @@ def test_a_finalizer_may_change_the_books_at_any_point_of_a_poll():
                 poll()
                 gc.set_threshold(700)
                 gc.collect()
-                assert len(holds.active) == 19 and damage.unraised() == []
+                assert len(releases.active) == 19 and damage.unraised() == []
     """)
 
 

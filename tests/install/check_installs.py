@@ -70,7 +70,7 @@ def test_an_install_runs_the_quickstart_and_the_command(sources, tmp_path, kind)
     call(command, "run", "--html", "page.html", "quickstart.py", cwd=tmp_path, **env)
     assert "quickstart.py:33" in (tmp_path / "page.html").read_text()
     info, _ = json.JSONDecoder().raw_decode(call(command, "info", "--json", cwd=tmp_path))
-    assert info["compiled"] is True
+    assert info["devices"]
     location = call(python, "-c", "import devmem; print(devmem.__file__)", cwd=tmp_path)
     assert Path(location.strip()).parent == packages / "devmem" and (packages / "devmem/py.typed").exists()
 

@@ -4,7 +4,7 @@ import pytest
 
 from devmem._core.origins import origin_of
 from devmem._native.sites import SiteFinder
-from devmem._run.collect.losses import Losses, Running
+from devmem._run.collect.untracked import Losses, Running
 from devmem._run.judge.untracked import keeps_losing
 from tests.support import MiB
 

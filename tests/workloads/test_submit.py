@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import devmem
-from devmem._workloads import waiting_calls
+from devmem._workloads.workers import waiting_calls
 from tests.support import MiB
 
 pytestmark = pytest.mark.timeout(120)

@@ -1,7 +1,7 @@
 """Stands in front of whichever allocator CuPy uses, so that CuPy never runs out while devmem only caches.
 
-A `MemoryPool` needs nothing in front of it: see `starvation.pyx`. Any other allocator gets a second try after
-the caches were emptied. Tracking puts its own watcher in front of them all.
+A `MemoryPool` needs nothing in front of it: see `out_of_memory.pyx`. Any other allocator gets a second try
+after the caches were emptied. Tracking puts its own watcher in front of them all.
 """
 
 from __future__ import annotations
@@ -17,14 +17,14 @@ import cupy
 from cupy.cuda import memory, runtime
 
 from ..._core.heap import namespaces
-from ..._core.pool_policy import caching_pools, trim_pools
+from ..._core.pools.refill import caching_pools, trim_pools
 from ..._native.allocator import Allocator
 from .. import pytorch
 from ..patching import patch
-from . import graphs, pools
+from . import cupy_pools, graphs
 from .driver import BesideCaptures
+from .out_of_memory import Retrying, WhenCupyRunsOut
 from .pointer import Watcher
-from .starvation import Retrying, WhenStarved
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
@@ -47,13 +47,13 @@ def _make_room() -> int:
     index = runtime.getDevice()
     if graphs.in_progress(index):
         return 0
-    pools.forget_dropped()
-    ours = trim_pools(caching_pools(pools.account_of(index)))
+    cupy_pools.forget_dropped()
+    ours = trim_pools(caching_pools(cupy_pools.account_of(index)))
     with BesideCaptures():
         return ours + pytorch.empty_cache()
 
 
-_when_starved = WhenStarved(_make_room)
+_when_cupy_runs_out = WhenCupyRunsOut(_make_room)
 
 
 def share_the_cache() -> None:
@@ -62,7 +62,7 @@ def share_the_cache() -> None:
     with _lock:
         if not _may_cache:
             _may_cache = True
-            gc.callbacks.append(_when_starved)
+            gc.callbacks.append(_when_cupy_runs_out)
         _update()
 
 
@@ -98,7 +98,7 @@ def _unwrap(allocator: Allocate) -> Allocate:
 
 def _wrap(allocator: Allocate) -> Allocate:
     allocate = allocator = _unwrap(allocator)
-    pool = pools.note_pool(allocator)
+    pool = cupy_pools.note_pool(allocator)
     if _may_cache and not isinstance(pool, cupy.cuda.MemoryPool) and not isinstance(allocator, Allocator):
         allocate = Retrying(allocator, _make_room)
     return allocate if _watch is None else _watch(allocator, allocate)

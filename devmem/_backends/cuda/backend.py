@@ -10,7 +10,7 @@ from cupy.cuda import runtime
 from ..._core.backend import DeviceArray, DeviceState, Region
 from ..._core.errors import NoDeviceError
 from .. import pytorch
-from . import graphs, pools, watching
+from . import cupy_pools, graphs, stream_hooks
 from .device import CudaDevice
 from .driver import BesideCaptures, devices_in_use, on_device
 from .listing import describe
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from ..._core.backend import DeviceInfo
 
 is_queue = is_stream
-library_pools = pools.library_pools
+library_pools = cupy_pools.library_pools
 
 
 def devices() -> list[DeviceInfo]:
@@ -97,21 +97,21 @@ def device_state(device_id: str) -> DeviceState:
     if index not in devices_in_use():
         return DeviceState(None, None, False)
     with on_device(index), BesideCaptures():
-        return DeviceState(runtime.memGetInfo()[0], pools.room_under_limit(), True)
+        return DeviceState(runtime.memGetInfo()[0], cupy_pools.room_under_limit(), True)
 
 
 def open_accounts() -> None:
     for index in devices_in_use():
-        pools.account_of(index)
+        cupy_pools.account_of(index)
 
 
 def trim_caches() -> int:
     graphs.ongoing()  # So that no capture that has ended keeps its stream.
-    for history in list(watching.current_queues.values()):
+    for history in list(stream_hooks.current_queues.values()):
         history.trim()
-    return sum(pools.trim_library(index) for index in devices_in_use())
+    return sum(cupy_pools.trim_library(index) for index in devices_in_use())
 
 
 def clear_plan_caches() -> None:
     for index in devices_in_use():
-        pools.clear_plans(index)
+        cupy_pools.clear_plans(index)

@@ -10,14 +10,13 @@ from cupy.cuda import MemoryPointer, get_current_stream, runtime
 from ..._core.backend import Device
 from ..._core.errors import CaptureError, OutOfMemoryError
 from .. import pytorch
-from . import allocators, graphs, pools, watching
+from . import allocators, cupy_pools, graphs, stream_hooks
+from .current_stream import may_be_capturing
 from .driver import BesideCaptures, on_device, switch_to
 from .events import AllWork, synchronize_device
 from .graphs import PER_THREAD
 from .listing import describe, meter
-from .pinned import PinnedSegment
 from .pointer import lent_pointer, pointer_to
-from .probe import may_be_capturing
 from .stream import Stream, is_stream, known_streams, stream_at, stream_for
 
 if TYPE_CHECKING:
@@ -27,8 +26,8 @@ if TYPE_CHECKING:
     import numpy as np
 
     from ..._core.backend import LibraryPool
-    from ..._core.current_queues import CurrentQueues
-    from ..._core.queues import Fence, Queue
+    from ..._core.ordering.current_queues import CurrentQueues
+    from ..._core.ordering.queues import Fence, Queue
     from ..._native.allocation import Allocation, RevocableHandle
     from ..._native.allocator import Allocator
 
@@ -69,12 +68,12 @@ class CudaDevice(Device):
         super().__init__(describe(index), cupy.cuda.Device(index), meter(index))
         self.index = index
         self.queues = known_streams[index]
-        self.current_queues = watching.current_queues[index]
+        self.current_queues = stream_hooks.current_queues[index]
         self.current_index = runtime.getDevice
         self.current_queue = get_current_stream
         self.capture_probe = may_be_capturing
         self._service: Stream | None = None
-        watching.start()
+        stream_hooks.start()
         allocators.share_the_cache()
 
     def queue(self, handle: Any = None) -> Queue:
@@ -176,10 +175,10 @@ class CudaDevice(Device):
         synchronize_device(self.index)
 
     def trim_library(self, *, thorough: bool = False) -> int:
-        return pools.trim_library(self.index, thorough=thorough)
+        return cupy_pools.trim_library(self.index, thorough=thorough)
 
     def library_pools(self) -> list[LibraryPool]:
-        return pools.library_pools() + pytorch.pools()
+        return cupy_pools.library_pools() + pytorch.pools()
 
     def in_pages(self, nbytes: int) -> int:
         return nbytes + -nbytes % _PAGE if nbytes > _PAGE // 2 else nbytes
@@ -187,3 +186,25 @@ class CudaDevice(Device):
     def close(self) -> None:
         self.current_queues.trim()
         self.handle = None
+
+
+class PinnedSegment:
+    """CuPy's own pinned pool would round each size up to a power of two."""
+
+    def __init__(self, index: int, nbytes: int) -> None:
+        self._index = index
+        with on_device(index):
+            self._memory = cupy.cuda.PinnedMemory(nbytes, runtime.hostAllocPortable)
+        self.address = self._memory.ptr
+
+    def free(self) -> None:
+        if graphs.in_progress(self._index):
+            raise graphs.refusal("free pinned memory")
+        # Freed here and not by its destructor, which could only print an error.
+        with on_device(self._index), BesideCaptures():
+            self._memory.ptr = 0
+            try:
+                runtime.freeHost(self.address)
+            except runtime.CUDARuntimeError:
+                self._memory.ptr = self.address
+                raise

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import cupy
 from cupy.cuda import runtime
 
-from ..._core.queues import Timeline
+from ..._core.ordering.queues import Waitable
 from . import graphs
 from .destructor import drop_handle_on_its_device
 from .driver import BesideCaptures, devices_in_use, on_device, record_all_work
@@ -113,7 +113,7 @@ class _AfterAllWork:
             each.synchronize()
 
 
-class AllWork(Timeline):
+class AllWork(Waitable):
     """The work of every stream on every device, whichever library made that stream."""
 
     def record(self) -> _AfterAllWork:

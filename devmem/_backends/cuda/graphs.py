@@ -1,4 +1,4 @@
-"""Tells whether a CUDA graph is being captured.
+"""Tells whether a CUDA graph is being captured, and keeps memory for the graphs that may use it.
 
 A capturing stream records its work and does not run it. So nothing may wait for that stream, or for its whole
 device, and the stream may not wait for an event from outside. One such call ruins the capture.
@@ -14,35 +14,39 @@ import cupy
 from cupy.cuda import runtime
 
 from ..._core.errors import CaptureError
+from ..._core.ledger import ledger
+from ..._core.ordering import releases
 from ..._core.weak import live_values
 from .. import pytorch
+from . import driver
+from .callbacks import Callback
 
 if TYPE_CHECKING:
-    from ..._core.queues import Event, Timeline
-    from .graph_holds import GraphHold
+    from ..._core.ordering.queues import Event, Waitable
+    from ..._native.allocation import Allocation, Keepalive
 
 LEGACY, PER_THREAD = 1, 2  # cudaStreamLegacy and cudaStreamPerThread.
 _BLOCKED_BY_CAPTURE = 906  # cudaErrorStreamCaptureImplicit
 
-_known: dict[int, weakref.WeakValueDictionary[int, Timeline]] = {}  # The streams on each device.
+_known: dict[int, weakref.WeakValueDictionary[int, Waitable]] = {}  # The streams on each device.
 # Held while a capture begins, and by whoever has found a stream not capturing and now uses it. Another
 # thread's capture could otherwise begin in between, and be ruined.
 beginning = threading.RLock()
 
 
 class SeenCapture(NamedTuple):
-    earlier_work: dict[Timeline, Event]  # From just before it began, by stream.
+    earlier_work: dict[Waitable, Event]  # From just before it began, by stream.
     hold: GraphHold
 
 
-captures: dict[Timeline, SeenCapture] = {}  # By stream, oldest first. Some may have ended.
+captures: dict[Waitable, SeenCapture] = {}  # By stream, oldest first. Some may have ended.
 
 
-def watch(index: int, stream: Timeline) -> None:
+def watch(index: int, stream: Waitable) -> None:
     _known.setdefault(index, weakref.WeakValueDictionary())[id(stream)] = stream
 
 
-def add_capture(stream: Timeline, capture: SeenCapture) -> None:
+def add_capture(stream: Waitable, capture: SeenCapture) -> None:
     captures.pop(stream, None)
     captures[stream] = capture
 
@@ -56,7 +60,7 @@ def ongoing() -> list[SeenCapture]:
         return list(captures.values())
 
 
-def work_before_capture(stream: Timeline) -> Event | None:
+def work_before_capture(stream: Waitable) -> Event | None:
     return next(filter(None, (each.earlier_work.get(stream) for each in reversed(captures.values()))), None)
 
 
@@ -91,3 +95,46 @@ def refusal(action: str) -> CaptureError:
         f"cannot {action} while a CUDA graph is being captured. Do it before the capture begins, or after it "
         "ends."
     )
+
+
+class GraphHold(releases.Hold):
+    """A graph holds addresses, and keeps nothing alive. But it can own a *user object*, whose destructor the
+    driver calls once the graph and its executable copies are destroyed, and their launches have run.
+    """
+
+    def __init__(self, graph: int) -> None:
+        self._kept: dict[Allocation, Keepalive | None] = {}
+        self._site = ledger.sites.user()
+        self._on_destruction = Callback()
+        driver.call_when_destroyed(graph, self._on_destruction)
+
+    def keep(self, allocations: list[Allocation]) -> None:
+        """It makes no call of the driver, so any thread may do this, also as the capture ends."""
+        if allocations:
+            releases.add(self)
+            self._kept.update({each: each.hold() for each in allocations})
+
+    def is_over(self) -> bool:
+        if has_run := self._on_destruction.has_run:
+            self._kept.clear()
+        return has_run
+
+    def holder_of(self, allocation: Allocation) -> str | None:
+        return f"a CUDA graph that was captured at {self._site}" if allocation in self._kept else None
+
+
+_by_capture: weakref.WeakValueDictionary[int, GraphHold] = weakref.WeakValueDictionary()
+
+
+def hold_for(stream: int) -> GraphHold | None:
+    """The hold of the graph that a stream is capturing, if it is.
+
+    Only a thread that takes part in the capture may ask. For any other thread, the capture could end and
+    its graph be destroyed during this call.
+    """
+    if (capture := driver.capture_on(stream)) is None:
+        return None
+    if (hold := _by_capture.get(capture.id)) is None:
+        releases.release_some()
+        hold = _by_capture.setdefault(capture.id, GraphHold(capture.graph))
+    return hold

@@ -13,9 +13,9 @@ import cupy
 from cupy.cuda import runtime
 
 from ..._core.errors import CaptureError
-from ..._core.queues import Queue
+from ..._core.ordering.queues import Queue
 from .. import pytorch
-from . import graph_holds, graphs
+from . import graphs
 from .callbacks import Callback
 from .destructor import drop_handle_on_its_device
 from .driver import BesideCaptures, call_on_stream, on_device
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from ..._core import queues
+    from ..._core.ordering import queues
     from ..._native.allocation import Allocation
 
 _MAX_PATTERN = 256  # Bytes. A longer one is uploaded, which waits for the stream.
@@ -131,9 +131,9 @@ class Stream(Queue):
     def record_after_use(self) -> Event:
         return after_stream(self.index, self.pointer)
 
-    def work_that_a_capture_hides(self) -> dict[queues.Timeline, queues.Event]:
+    def work_that_a_capture_hides(self) -> dict[queues.Waitable, queues.Event]:
         """Events for the streams that may not record one while this captures, to be made just before."""
-        found: dict[queues.Timeline, queues.Event] = {}
+        found: dict[queues.Waitable, queues.Event] = {}
         graphs.ongoing()  # The events of captures that have ended are out of date.
         with suppress(CaptureError):  # A capture that devmem did not see hides it already.
             found[self] = self.record_after_use()
@@ -153,7 +153,7 @@ class Stream(Queue):
     def keep_for_graph(self, allocations: list[Allocation]) -> None:
         with on_device(self.index):
             is_capturing = not self.may_be_destroyed() and graphs.is_capturing(self.pointer)
-            if is_capturing and self.pointer != LEGACY and (hold := graph_holds.hold_for(self.pointer)):
+            if is_capturing and self.pointer != LEGACY and (hold := graphs.hold_for(self.pointer)):
                 hold.keep(allocations)
 
     def wait(self, event: Event | Drain) -> None:

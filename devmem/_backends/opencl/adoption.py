@@ -8,7 +8,7 @@ import pyopencl as cl
 
 from .listing import all_devices, root_of
 from .observer import native
-from .watching import existing
+from .observing import existing
 
 _MARK = "_devmem_own"
 

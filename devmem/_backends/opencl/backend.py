@@ -9,7 +9,7 @@ import pyopencl as cl
 
 from ..._core.backend import DeviceState
 from ..._core.errors import NoDeviceError
-from . import adoption, array, pools, watching
+from . import adoption, array, observing, pyopencl_pools
 from .device import OpenCLDevice
 from .listing import all_devices, describe, root_of
 from .observer.native import as_devmem
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from ..._core.backend import DeviceInfo
 
 device_array = array.device_array
-library_pools = pools.library_pools
+library_pools = pyopencl_pools.library_pools
 
 
 def devices() -> list[DeviceInfo]:
@@ -41,7 +41,7 @@ def default_key() -> Hashable:
 
 
 def choose(index: int | None) -> tuple[int, Any]:
-    watching.start()
+    observing.start()
     found = all_devices()
     native = adoption.programs_own(index)
     if index is None and native is None:
@@ -72,7 +72,7 @@ def is_queue(native: Any) -> bool:
 
 
 def open(key: Any, native: Any) -> OpenCLDevice:
-    watching.start()
+    observing.start()
     if is_queue(native):
         return OpenCLDevice(native.context, native, adopted=True)
     context = as_devmem(cl.Context, [all_devices()[key]]) if native is None else native

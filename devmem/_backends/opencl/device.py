@@ -11,25 +11,25 @@ import numpy as np
 import pyopencl as cl
 import pyopencl.tools
 
-from ..._core import ordering
 from ..._core.backend import Device, TooLargeError
 from ..._core.errors import ReleasedError
-from ..._core.queues import Fence, all_done
+from ..._core.ordering import queue_uses
+from ..._core.ordering.queues import Fence, all_done
 from .. import pytorch
 from .adoption import own_object_for
 from .array import Array
 from .handles import data_of, new_handle
 from .listing import describe, meter
 from .observer import native
-from .pinned import MappedSegment
+from .observer.native import as_devmem
+from .observing import AllocatorOutOfMemoryError, buffer_at
 from .queue import OpenCLQueue, SeenCommand
-from .watching import AllocatorOutOfMemoryError, buffer_at
 
 if TYPE_CHECKING:
     from collections.abc import Callable
     from contextlib import AbstractContextManager
 
-    from ..._core.queues import Queue
+    from ..._core.ordering.queues import Queue
     from ..._native.allocation import RevocableHandle
     from ..._native.allocator import Allocator
 
@@ -177,7 +177,7 @@ class OpenCLDevice(Device):
         dtype: np.dtype[Any],
         allocator: Allocator,
     ) -> Any:
-        queue = ordering.own_queue(memory.allocation).handle
+        queue = queue_uses.own_queue(memory.allocation).handle
         return Array.over(memory, offset, self.handle, queue, shape, dtype, allocator)
 
     def origin(self, queue: Queue) -> Any:
@@ -199,10 +199,10 @@ class OpenCLDevice(Device):
             default.is_default = False
         self.handle = self._service = self._default = None
         pyopencl.tools.clear_first_arg_caches()  # type: ignore[no-untyped-call]
-        return None if probe is None else partial(_still_pinned, probe, self.info.id)
+        return None if probe is None else partial(_still_held, probe, self.info.id)
 
 
-def _still_pinned(probe: cl.Context, device_id: str) -> str | None:
+def _still_held(probe: cl.Context, device_id: str) -> str | None:
     if probe.reference_count > 1:
         gc.collect()  # Kernels cached on the context object form a cycle with it.
     if probe.reference_count == 1:
@@ -210,3 +210,25 @@ def _still_pinned(probe: cl.Context, device_id: str) -> str | None:
     return (
         f"the context on {device_id} lives on: the program still holds a kernel, queue, event or array of it"
     )
+
+
+class MappedSegment:
+    """Pinned memory as OpenCL offers it: a buffer that the driver puts in host memory, kept mapped.
+
+    `queue` must be one of devmem's own, or mapping would wait for the program's work.
+    """
+
+    def __init__(self, queue: cl.CommandQueue, nbytes: int) -> None:
+        self.whole = as_devmem(
+            cl.Buffer, queue.context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, nbytes
+        )
+        access: Any = cl.map_flags.READ | cl.map_flags.WRITE
+        host: Any = cl.enqueue_map_buffer(queue, self.whole, access, 0, (nbytes,), np.dtype(np.uint8))[0]
+        self.address: int = host.ctypes.data
+        self._mapping = host.base
+
+    def free(self) -> None:
+        if self._mapping is not None:
+            self._mapping.release().wait()
+            self._mapping = None
+        self.whole.release()

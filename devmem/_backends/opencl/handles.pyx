@@ -10,7 +10,7 @@ from ..._native.sites cimport FrameCursor, calling_frame, own_frames
 from .observer.native cimport ObservedMemory
 
 from .observer.native import allow_sub_buffers
-from .watching import buffer_at
+from .observing import buffer_at
 
 
 cdef enum:

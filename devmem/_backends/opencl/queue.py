@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyopencl as cl
 
-from ..._core.queues import Queue
+from ..._core.ordering.queues import Queue
 from .adoption import is_devmems, own_object_for
 from .observer.native import as_devmem, has_open_user_event, own_references_to, sees_pyopencl
 

@@ -20,12 +20,13 @@ from collections import deque
 from typing import TYPE_CHECKING, Any
 
 from ..._native.block_pool import Segment
-from .. import ordering, sizes
+from .. import sizes
+from ..ordering import queue_uses
 from .strategy import Strategy
 
 if TYPE_CHECKING:
     from ..._native.allocation import Allocation
-    from ..queued_pool import QueuedPool
+    from .policy import QueuedPool
 
 _SMALL = 256 << 10
 _MIN_SEGMENT, _MAX_SMALL_SEGMENT = 256 << 10, 2 << 20
@@ -62,7 +63,7 @@ class Splitting(Strategy):
         if pressed:
             spare = pool.idle_segments()
         else:
-            spare = pool.idle_segments(excess, ordering.queues_of(allocation)) if excess > 0 else []
+            spare = pool.idle_segments(excess, queue_uses.queues_of(allocation)) if excess > 0 else []
         # Giving up segments that are too small costs little. Giving up a recurring one makes a loop thrash.
         may_split = is_large and sum(each.size for each in spare if each.size < size) < excess
         if may_split and pool.take_splitting(allocation, max_unit if has_room else sizes.MAX_BYTES, True):

@@ -9,7 +9,7 @@ from ..._native.block_pool import Segment
 
 if TYPE_CHECKING:
     from ..._native.allocation import Allocation
-    from ..queued_pool import QueuedPool
+    from .policy import QueuedPool
 
 
 class Strategy(ABC):

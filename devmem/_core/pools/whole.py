@@ -14,13 +14,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from .. import ordering
+from ..ordering import queue_uses
 from .strategy import Strategy
 
 if TYPE_CHECKING:
     from ..._native.allocation import Allocation
     from ..._native.block_pool import Segment
-    from ..queued_pool import QueuedPool
+    from .policy import QueuedPool
 
 _SLACK = 1.5
 _FLOOR = 16 << 20  # A pool of up to this size gives nothing back, as that would cost more than it saves.
@@ -46,7 +46,7 @@ class WholeBuffers(Strategy):
     def make_room(
         self, pool: QueuedPool, allocation: Allocation, size: int, room: int, pressed: bool
     ) -> list[Segment]:
-        own = ordering.queues_of(allocation)
+        own = queue_uses.queues_of(allocation)
         if pressed or own is None:
             return pool.idle_segments()
         ceiling = max(pool.ceiling(size), _FLOOR)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .. import transfers
 from ..backend import Region
+from ..buffers import transfers
 from . import damage
 from .damage import Damage, Layout, Writes
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from ..._native.sites import CallSite
     from ..backend import Device
     from ..ledger import Account
-    from ..queues import Fence
+    from ..ordering.queues import Fence
 
 FRONT, BACK = 512, 4096  # The least number of guard bytes on each side.
 _UNSET = b"\xff"

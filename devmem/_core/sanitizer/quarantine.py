@@ -12,9 +12,9 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
-from .. import ordering
 from ..errors import OutOfMemoryError
-from ..queues import Fence, all_done
+from ..ordering import queue_uses
+from ..ordering.queues import Fence, all_done
 from .guards import BACK, FRONT, Guards
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
     from ..._native.allocation import Allocation
     from ..backend import Device
-    from ..pool_policy import CachingPool
+    from ..pools.refill import CachingPool
 
 _MAX_BYTES, _MAX_BLOCKS = 64 << 20, 256
 _SHARE_OF_LIMIT = 4
@@ -84,7 +84,7 @@ class Quarantine:
 
     def inspect(self, allocation: Allocation, *, is_awaited: bool = True) -> bool:
         """Check the guards of an allocation that is not freed. Says whether it could."""
-        queues, was_read = ordering.queues_of(allocation), False
+        queues, was_read = queue_uses.queues_of(allocation), False
         with _claimed(allocation) as guards:
             if (
                 guards

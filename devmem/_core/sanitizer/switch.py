@@ -8,7 +8,7 @@ from typing import Self
 
 from ..errors import CorruptionError
 from ..ledger import ledger
-from ..pool_policy import caching_pools
+from ..pools.refill import caching_pools
 from ..settings import switch
 from . import damage, quarantine
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..._backends import pytorch
 from ..._core.ledger import KEEPALIVE_ATTRIBUTE, ledger
-from ..._core.pinned_pool import pinned_allocation
+from ..._core.pools.pinned import pinned_allocation
 from ..._native.allocation import Allocation, Keepalive
 from .search import BUFFERS, HeapSearch, family
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from ..._core import holds
+from ..._core.ordering import releases
 from ..._core.units import plural
 from ..._native.sites import printable
 from .handles import AllocationSearch
@@ -159,7 +159,7 @@ class _Naming:
         """No Python variable leads to what a graph keeps, so the search cannot find that holder."""
         by_holder: dict[str | None, list[Allocation]] = {}
         for each in members:
-            by_holder.setdefault(holds.holder_of(each), []).append(each)
+            by_holder.setdefault(releases.holder_of(each), []).append(each)
         rest = by_holder.pop(None, [])
         for holder, held in list(by_holder.items())[:_PATHS_SHOWN]:
             self._lines.append(f"held by {holder}{f' ({len(held):,} of them)' * (len(held) > 1)}")

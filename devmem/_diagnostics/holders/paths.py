@@ -18,7 +18,7 @@ from ..._native.sites import printable
 from .search import local_variables
 
 _LRU_CACHE = type(functools.lru_cache(print))
-_PLUMBING = ("cupy.", "pyopencl.", "devmem._native.", "devmem._backends.")
+_PLUMBING = ("cupy.", "pyopencl.", "devmem._native.", "devmem._backends.", "devmem._tracking.")
 _SPECIAL = ("__traceback__", "__context__", "__cause__", "tb_next", "__defaults__", "args", "f_back")
 _HISTORY = re.compile(r"__main__\.(_{1,3}|_\d+)")
 _SEQUENCES: tuple[Any, ...] = (list, tuple, deque)

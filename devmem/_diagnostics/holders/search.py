@@ -11,10 +11,10 @@ import traceback
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..._core.buffer import Buffer
-from ..._core.context import Context, ContextPool
+from ..._core.buffers.buffer import Buffer
+from ..._core.buffers.host_buffer import HostBuffer
+from ..._core.contexts.context import Context, ContextPool
 from ..._core.heap import namespaces
-from ..._core.host_buffer import HostBuffer
 from ..._core.origins import is_users_file
 from ..._native.allocation import Allocation
 from ..._native.sites import describe

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from ..._backends.opencl.observer import native as observer
 from ..._core.import_hooks import AfterImport
-from ..collect.guard import guarded
+from ..collect.errors import contained
 from ..collect.recording import Recording
 from . import endings
 from .children import follow_children
@@ -25,7 +25,8 @@ if TYPE_CHECKING:
     from ..record import Record
     from .shadows import Shadows
 
-_TRIGGERS = ("cupy", "pyopencl", "torch", "devmem._core.pool")  # Once one of these is loaded, so is NumPy.
+# Once one of these is loaded, so is NumPy.
+_TRIGGERS = ("cupy", "pyopencl", "torch", "devmem._core.contexts.pool")
 
 
 def _apply_flags() -> None:
@@ -81,7 +82,7 @@ class Agent:
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
 
-    @guarded("start tracking")
+    @contained("start tracking")
     def _imported(self, name: str) -> None:
         with self._shadows:
             if not self._is_tracking:
@@ -90,13 +91,13 @@ class Agent:
                 self._recording.track()
             if name == "cupy":
                 with suppress(Exception):  # A version that we do not know must not stop the program.
-                    importlib.import_module("devmem._backends.cuda.pools").count_pinned()
+                    importlib.import_module("devmem._backends.cuda.cupy_pools").count_pinned()
 
     def _loaded_opencl_library(self) -> None:
         if "pyopencl" not in sys.modules:  # That one is hooked once its import is complete.
             self._imported("a C library")
 
-    @guarded("follow a forked process")
+    @contained("follow a forked process")
     def _after_fork(self) -> None:
         self._recording.abandon()
         self._begin()
@@ -114,7 +115,7 @@ class Agent:
             self._recording.save_now()
             atexit.register(self._final_look)  # As the last to be registered, it is the first to run.
 
-    @guarded("take its final look")
+    @contained("take its final look")
     def _final_look(self) -> None:
         if self._final is None:
             self._final = self._recording.finish(_fatal_error())
@@ -151,7 +152,7 @@ class Agent:
             finally:
                 endings.end_delay()
 
-    @guarded("save its record")
+    @contained("save its record")
     def _save(self, record: Record) -> None:
         endings.keep_noting_crashes()
         if record["is_sanitizing"]:

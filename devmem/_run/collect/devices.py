@@ -6,7 +6,7 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from ..._core.ledger import ledger
-from ..._core.shortage import free_beside
+from ..._core.pools.out_of_memory import free_beside
 from ..._diagnostics.library_pools import hooked_library, hooked_usage, pinning_lines
 from ..._diagnostics.room import room_on
 from ..record import Cache, Device, KeptBlock, Line, Pinned

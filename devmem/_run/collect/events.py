@@ -8,15 +8,16 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from ..._backends.opencl.observer import native as observer
-from ..._core import holds, leaks
 from ..._core.ledger import ledger
+from ..._core.ordering import releases
+from ..._core.pools import leaks
 from ..._core.sanitizer import damage
 from ..._diagnostics.places import library_in
 from ..._native.sites import describe
 from ..record import Fault, Held, Holder, Line, Shortage
-from .guard import guarded
-from .holding import SearchBudget, holders_of
-from .shortage import calls_of_request, picture
+from .errors import contained
+from .holders import SearchBudget, holders_of
+from .out_of_memory import calls_of_request, picture
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -36,7 +37,7 @@ class Events:
     """`on_news(is_urgent)` is called, in the allocating thread, when a report would now say something new."""
 
     def __init__(self, on_news: Callable[[bool], None]) -> None:
-        holds.release_ended()
+        releases.release_ended()
         observer.forget_past_backlog()
         self.table = ledger.new_stack_table()
         self.budget = SearchBudget()
@@ -69,14 +70,14 @@ class Events:
     def stop(self) -> None:
         self._undo.close()
 
-    @guarded("note a buffer that was never closed")
+    @contained("note a buffer that was never closed")
     def _note_leak(self, allocation: Allocation) -> None:
         line, device = allocation.site.key, allocation.totals.device.id  # type: ignore[attr-defined]
         held = self.finalized.setdefault(line, Held(line=line, device=device, count=0, nbytes=0, holder=None))
         held["count"] += 1
         held["nbytes"] += allocation.nbytes
 
-    @guarded("note a bad write")
+    @contained("note a bad write")
     def _note_damage(self, found: Damage) -> None:
         text, advice = found.text.split("\n")
         fault = Fault(
@@ -85,7 +86,7 @@ class Events:
         )  # fmt: skip
         self._count(self.damage.setdefault(found.line, fault))
 
-    @guarded("note a refused call")
+    @contained("note a refused call")
     def _note_misuse(self, misuse: Misuse, calls: list[CallSite] | None) -> None:
         calls = calls_of_request(calls)
         line = ledger.sites.user(calls).key
@@ -103,7 +104,7 @@ class Events:
         if fault["count"] == 1:
             self._on_news(True)  # The next one may crash the program.
 
-    @guarded("follow an allocation")
+    @contained("follow an allocation")
     def _notice(self, stack: StackTotals) -> None:
         # Each new high of an eighth more is saved at once, so that a sudden end cannot hide it.
         held = ledger.in_use + ledger.external
@@ -128,7 +129,7 @@ class Events:
                 found = holders_of({stack: members}, seconds=seconds, is_from_earlier=True)
             self.holders |= {key: each for key, each in found.items() if each["name"] or known is None}
 
-    @guarded("note a failed allocation")
+    @contained("note a failed allocation")
     def _note_failure(
         self, account: Account, nbytes: int, limit: Limit | None, calls: list[CallSite] | None
     ) -> None:

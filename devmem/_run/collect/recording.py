@@ -8,17 +8,17 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
-from ..._core.gaps import gaps
+from ..._core.log import gaps
 from ..record import Record, Untracked, empty_record
 from ..timeline import Point, Timeline
-from .guard import guarded
+from .errors import contained
 from .sampler import Sampler
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
     from ..._core.backend import Meter
-    from .tracked import TrackedPart
+    from .allocations import AllocationRecorder
 
 _POINT_SECONDS, _STATE_SECONDS, _MAX_STATE_SECONDS = 0.05, 0.25, 2.0
 _SHARE = 50  # Points and records each take at most one part in this many of the run.
@@ -34,7 +34,7 @@ class Recording:
         self, save: Callable[[Record], object] | None = None, on_tick: Callable[[], object] = lambda: None
     ) -> None:
         self._save, self._on_tick = save, on_tick
-        self._tracked: TrackedPart | None = None
+        self._tracked: AllocationRecorder | None = None
         self._sampler = Sampler(self._accounted_bytes, self._tick)
         self._timeline = Timeline()
         self._whole_cards: set[Meter] = set()
@@ -46,10 +46,10 @@ class Recording:
 
     def track(self) -> None:
         """Also follow the allocations that devmem and its hooks see."""
-        from .tracked import TrackedPart
+        from .allocations import AllocationRecorder
 
         if self._tracked is None:
-            self._tracked = TrackedPart(self._on_news)
+            self._tracked = AllocationRecorder(self._on_news)
 
     def _accounted_bytes(self) -> dict[Meter, int | None]:
         return {} if self._tracked is None else self._tracked.accounted_bytes()
@@ -85,7 +85,7 @@ class Recording:
                     self._is_busy = False
         return time.thread_time() - began
 
-    @guarded("measure memory")
+    @contained("measure memory")
     def _add_point(self) -> None:
         before, self._whole_cards = self._whole_cards, set(self._sampler.whole_card)
         if before - self._whole_cards:  # NVML now lists this process. Until then, it had nothing on the card.
@@ -120,7 +120,7 @@ class Recording:
         record["error"] = None if error is None else type(error).__name__
         return record
 
-    @guarded("take its final look")
+    @contained("take its final look")
     def revise(self, record: Record) -> None:
         """After the exit handlers: a buffer that one of them closed was not left open."""
         self.read_guards()
@@ -147,7 +147,7 @@ class Recording:
         record["gaps"] = list(gaps)
         return record
 
-    @guarded("read the state of the devices")
+    @contained("read the state of the devices")
     def _describe(self, record: Record, is_final: bool) -> None:
         sampler, untracked = self._sampler, dict(self._sampler.untracked)
         # The program may have made its context since the last sample.

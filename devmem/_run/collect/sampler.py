@@ -13,8 +13,8 @@ from ..._backends.meters import guess_meters
 from ..._core.origins import origin_of
 from ..._diagnostics.untracked import excused_bytes
 from ..._native.sites import SiteFinder
-from .guard import guarded
-from .losses import Losses, Running
+from .errors import contained
+from .untracked import Losses, Running
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -44,7 +44,7 @@ class Sampler:
         self.whole_card: set[Meter] = set()  # The meters that cannot tell this process from others.
         self.began = time.monotonic()
         self._known_bytes = known_bytes
-        self._on_tick = guarded("take some of its samples")(on_tick)
+        self._on_tick = contained("take some of its samples")(on_tick)
         self._sites = SiteFinder(origin_of)
         self._guessed: list[Meter] = []
         self._next_readings: dict[Meter, float] = {}
@@ -82,7 +82,7 @@ class Sampler:
             self._last_sample = self.seconds()
             time.sleep(pause)
 
-    @guarded("take some of its samples")
+    @contained("take some of its samples")
     def _sample(self, pause: float) -> None:
         # The stacks come first. Reading a meter lets go of the GIL, and the program moves on.
         threads = self._sites.threads()

@@ -8,10 +8,10 @@ from ..._backends import pytorch
 from ..._native.history import History
 from ..._native.interrupts import call_in_main_thread
 from ..record import TensorHolder, Tensors
-from .holding import holders_of_tensors
+from .holders import holders_of_tensors
 
 if TYPE_CHECKING:
-    from .holding import SearchBudget
+    from .holders import SearchBudget
 
 _FIRST_SEARCH = 16  # Tensors. There is another search each time that their number has doubled.
 

@@ -341,7 +341,7 @@ def test_a_class_that_was_imported_by_name_is_tracked_limited_and_guarded():
 
 
 def test_ctrl_c_inside_an_allocation_reaches_the_program(monkeypatch):
-    from devmem._backends.opencl import diversion
+    from devmem._tracking.opencl import diversion
 
     def interrupt(*arguments):
         raise KeyboardInterrupt

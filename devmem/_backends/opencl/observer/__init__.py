@@ -7,8 +7,7 @@ each other:
 - `api.h`, `lock.h`, `work.h`, `records.h`: what it knows.
 - `notices.h`: how Python hears of it.
 - `ordering.h`: the waits that a command gets.
-- `holders.h`, `tracking.h`, `lookalike.h`, `copies.h`, `kernels.h`, `contexts.h`: the hooks.
-- `host_arrays.h`: a count of NumPy's memory, for a CPU device.
-- `hooks.h`, `attach.h`, `attach_elf.h`: how a library's calls come to reach them.
+- `hooks/`: what stands in for each `cl*` function, by subject. `table.h` lists them, and `attach.h` makes a
+  library's calls reach them.
 - `pool.h`: what devmem's pool asks.
 """

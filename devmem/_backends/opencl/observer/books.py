@@ -10,19 +10,25 @@ import threading
 import weakref
 from typing import TYPE_CHECKING, NamedTuple
 
-from ...._core import holds, log
-from ...._core.gaps import note_gap
+from ...._core import log
+from ...._core.backend import DeviceInfo
 from ...._core.ledger import Misuse, ledger
+from ...._core.log import note_gap
+from ...._core.ordering import releases
 from ...._core.origins import without_installation
 from ...._core.units import format_bytes
 from ...._native.sites import describe
-from . import devices, native
+from ...meters import DRM, RESIDENT, nvidia_meter
+from . import native
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from contextlib import ExitStack
 
+    from ...._core.backend import Meter
     from ...._core.ledger import Account
     from ...._native.sites import CallSite
+    from .native import Loader
 
 OTHER_CONTEXT, _RELEASE = 2, 3  # As in `Misuse` of records.h.
 
@@ -31,7 +37,7 @@ OTHER_CONTEXT, _RELEASE = 2, 3  # As in `Misuse` of records.h.
 def start() -> bool:
     """Says whether the observer can attach on this system."""
     native.listen(ledger, sys.modules[__name__], threading.main_thread().ident or 0)
-    holds.collectors.append(_collect)
+    releases.collectors.append(_collect)
     atexit.register(native.stop_reading_frames)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=lambda: native.after_fork(ledger.forked, threading.get_ident()))
@@ -64,8 +70,6 @@ def _stop_tracking() -> None:
 
 
 # The native module calls the rest.
-
-account_of = devices.account_of
 
 
 @functools.lru_cache(4096)
@@ -143,3 +147,34 @@ def context_made(account: Account, address: int, calls: list[CallSite] | None) -
     account.seen_contexts[key] = address
     weakref.finalize(token, account.seen_contexts.pop, key, None).atexit = False
     return token
+
+
+# OpenCL's names for what is asked of a device.
+_TYPE, _MAX_MEM_ALLOC_SIZE, _GLOBAL_MEM_SIZE, _NAME, _PARENT_DEVICE = 0x1000, 0x1010, 0x101F, 0x102B, 0x1042
+_NVIDIA_PCI = (0x400A, 0x4008, 0x4009)  # The domain, the bus and the slot.
+_TYPE_CPU = 2
+
+# Once PyOpenCL is hooked: the addresses of its devices, whose order gives each its id.
+numbered: list[Callable[[], list[int]]] = []
+
+
+def account_of(loader: Loader, device: int) -> tuple[Account, bool]:
+    """The account, and whether the address will always stand for it, which a sub-device's does not."""
+
+    def number(name: int) -> int:
+        return int.from_bytes(loader.device_info(root, name), sys.byteorder)
+
+    root = device
+    while parent := number(_PARENT_DEVICE):  # A sub-device shares its parent's memory.
+        root = parent
+    known = list(
+        dict.fromkeys([*[each for listing in numbered for each in listing()], *loader.devices(), root])
+    )
+    name = loader.device_info(root, _NAME).decode(errors="replace").strip("\0").strip()
+    info = DeviceInfo(
+        f"opencl:{known.index(root)}", name, number(_GLOBAL_MEM_SIZE), number(_MAX_MEM_ALLOC_SIZE)
+    )
+    meter: Meter | None = RESIDENT if number(_TYPE) & _TYPE_CPU else DRM
+    if meter is DRM and loader.device_info(root, _NVIDIA_PCI[1]):
+        meter = nvidia_meter(*map(number, _NVIDIA_PCI))
+    return ledger.account(info, meter), root == device

@@ -1,6 +1,6 @@
 # What native.pyx uses of the observer's C++.
 
-cdef extern from "attach.h" namespace "observer":
+cdef extern from "hooks/attach.h" namespace "observer":
     ctypedef void *cl_mem
     ctypedef void *cl_context
     ctypedef void *cl_device

@@ -1,7 +1,7 @@
 // What devmem's pool asks of the observer, for each of its cached buffers.
 #pragma once
 
-#include "hooks.h"
+#include "hooks/table.h"
 
 namespace observer {
 

@@ -1,3 +1,0 @@
-from typing import Any
-
-def may_be_capturing(index: int, stream: Any, is_current: bool) -> bool: ...

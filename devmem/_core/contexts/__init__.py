@@ -1,0 +1,1 @@
+"""`Context`, `Pool`, and the registry that finds the current ones."""

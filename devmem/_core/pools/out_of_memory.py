@@ -1,0 +1,125 @@
+"""Words the out-of-memory error: the request, what refused it, the largest holders and what to try."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from ..._native.sites import describe
+from ..ledger import Limit, ledger
+from ..units import format_bytes, plural
+
+if TYPE_CHECKING:
+    from ..._native.allocation import Allocation, NativePool
+    from ..._native.block_pool import Segment
+    from ..backend import MemorySource
+    from ..ledger import Account, Line
+    from ..ordering.free_lists import QueueFreeList
+
+_LINES_SHOWN = 5
+
+
+def explain_shortage(
+    pool: NativePool[QueueFreeList],
+    account: Account,
+    source: MemorySource,
+    nbytes: int,
+    largest: int,
+    *,
+    over_limit: bool,
+) -> str:
+    """`largest` is the device's largest allocation. `over_limit` says that the pool's own limit refused."""
+    capacity = format_bytes(account.capacity)
+    advice = "Close buffers you no longer need, or call devmem.why() to see what holds them."
+    can_never_fit = nbytes > min(pool.limit if over_limit else account.capacity, largest)
+    if can_never_fit:
+        advice = "Work on it in pieces, as devmem.batches() does."
+    if over_limit:
+        reason = f"{format_bytes(limit_of(pool).in_use)} of the {format_bytes(pool.limit)} limit is in use"
+        advice += " Pool.limit or DEVMEM_LIMIT sets the limit."
+    elif nbytes > largest:
+        reason = f"the largest single allocation on this {capacity} device is {format_bytes(largest)}"
+    elif account.reserved + nbytes > account.capacity:
+        reason = f"{format_bytes(account.in_use)} of the device's {capacity} is in use"
+    else:
+        reason = f"the driver is full, with {format_bytes(account.in_use)} of {capacity} in use by devmem"
+        advice += " Other libraries or processes may hold the rest."
+    if over_limit:
+        allocations = pool.allocations()
+        rows = [(each.site.key, each.nbytes, 1) for each in allocations]
+        is_fragmented = pool.in_use + nbytes <= pool.limit
+    else:
+        allocations = [each for other in ledger.pools(account) for each in other.allocations()]
+        rows = _device_rows(account)
+        is_fragmented = account.in_use + nbytes <= account.capacity < account.reserved + nbytes
+        is_fragmented |= account.reserved - account.in_use >= nbytes
+    head = f"cannot allocate {format_bytes(nbytes)} on {account.id}: {reason}."
+    pinned = _pinned(allocations) if is_fragmented and not can_never_fit else []
+    libraries = [
+        f"{each.library} holds {format_bytes(each.in_use)} and caches {format_bytes(each.cached)}."
+        for each in ([] if over_limit else source.library_pools())
+        if each.device_id == account.id
+    ]
+    return "\n".join([head, *_largest_holders(rows), *libraries, *pinned, advice])
+
+
+def limit_of(pool: NativePool[QueueFreeList]) -> Limit:
+    guard_bytes = sum(each.extent - each.nbytes for each in pool.allocations())
+    return Limit("Pool.limit or DEVMEM_LIMIT", pool.limit, pool.in_use - guard_bytes)
+
+
+def explain_cap(account: Account, nbytes: int) -> str:
+    in_use, cap = format_bytes(account.in_use + account.external), format_bytes(account.cap)
+    return "\n".join([
+        f"cannot allocate {format_bytes(nbytes)} on {account.id}: {in_use} of the {cap} limit is in use.",
+        *_largest_holders(_device_rows(account)),
+        "Free what you no longer need, or raise the --limit of devmem run.",
+    ])  # fmt: skip
+
+
+def _device_rows(account: Account) -> list[tuple[Line, int, int]]:
+    return [(row.key, row.total_bytes, row.total_count) for row in account.read().sites]
+
+
+def _largest_holders(rows: list[tuple[Line, int, int]]) -> list[str]:
+    sizes: Counter[Line] = Counter()
+    counts: Counter[Line] = Counter()
+    for line, nbytes, count in rows:
+        sizes[line] += nbytes
+        counts[line] += count
+    return [
+        f"  {format_bytes(nbytes)} in {plural(counts[line], 'buffer')}  {describe(*line)}"
+        for line, nbytes in sizes.most_common(_LINES_SHOWN)
+        if nbytes
+    ]
+
+
+def free_beside(allocations: list[Allocation]) -> tuple[int, Counter[Line]]:
+    """The free memory that shares a segment with a buffer: in all, and by the line of that buffer."""
+    members: dict[Segment, list[Allocation]] = {}
+    for each in allocations:
+        if (segment := each.segment) is not None:
+            members.setdefault(segment, []).append(each)
+    total = 0
+    by_line: Counter[Line] = Counter()
+    for segment, users in members.items():
+        free = segment.size - sum(each.block_size for each in users)
+        total += free
+        by_line.update(dict.fromkeys([each.site.key for each in users], free))
+    return total, by_line
+
+
+def _pinned(allocations: list[Allocation]) -> list[str]:
+    total, by_line = free_beside(allocations)
+    if not total:
+        return []
+    return [
+        f"Another {format_bytes(total)} is free but pinned: it lies in smaller pieces, in segments that "
+        "cannot go back to the driver while these lines use a part of them.",
+        *[
+            f"  {format_bytes(free)} pinned by {describe(*line)}"
+            for line, free in by_line.most_common(_LINES_SHOWN)
+            if free
+        ],
+        "Allocate long-lived buffers before the temporary ones, or from a Pool of their own.",
+    ]

@@ -1,0 +1,1 @@
+"""Tracking's adapter for CuPy."""

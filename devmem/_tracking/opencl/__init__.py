@@ -1,0 +1,1 @@
+"""Tracking's adapter for PyOpenCL, and for C libraries that use OpenCL."""

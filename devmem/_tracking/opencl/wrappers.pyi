@@ -1,0 +1,10 @@
+from collections.abc import Callable
+from typing import Any
+
+from ..._core.pools.refill import CachingPool
+
+def pooled_buffer(pool: CachingPool, queue: Any, nbytes: int, flags: int) -> Any: ...
+def array_constructor(original: Callable[..., None], hooks: object) -> Callable[..., None]: ...
+def pool_method(
+    original: Callable[..., Any], hooks: object, known_pools: dict[int, Any]
+) -> Callable[..., Any]: ...

@@ -1,0 +1,1 @@
+"""`batches`: a data set that is larger than the device."""

@@ -1,0 +1,1 @@
+"""`share`: one copy of an array for many processes."""

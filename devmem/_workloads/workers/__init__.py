@@ -1,0 +1,1 @@
+"""`Workers` and `isolated`: calls in processes that can be thrown away."""

@@ -1,0 +1,58 @@
+"""How much memory this process holds, by each gauge that can show a leak."""
+
+from __future__ import annotations
+
+import gc
+from contextlib import suppress
+
+import psutil
+
+from ..._api import trim
+from ..._backends.meters import all_nvidia_bytes
+from ..._diagnostics.snapshot import books
+from ..share.arrays import evict_shares
+
+_OWN_MEMORY = ("RssAnon:", "RssShmem:", "VmSwap:")
+
+
+def _process_bytes() -> int:
+    """Pages of files are left out where the system tells them apart: it can drop those by itself."""
+    with suppress(OSError), open("/proc/self/status", encoding="latin-1") as lines:
+        sizes = [int(line.split()[1]) for line in lines if line.startswith(_OWN_MEMORY)]
+        if len(sizes) == len(_OWN_MEMORY):
+            return sum(sizes) << 10
+    return int(psutil.Process().memory_info().rss)
+
+
+def _library_bytes() -> int:
+    """What devmem and CuPy's pool hold on devices. It is all there is to see where NVML will not say."""
+    return books()._in_use()
+
+
+def _read() -> list[int]:
+    return [_process_bytes(), _library_bytes(), all_nvidia_bytes()]
+
+
+def _read_tidied() -> list[int]:
+    gc.collect()
+    trim()
+    evict_shares()
+    return _read()
+
+
+class Footprint:
+    def __init__(self) -> None:
+        self._baseline: list[int] = []
+
+    def has_grown(self, limit: int) -> bool:
+        """Whether a gauge has risen by `limit` since the first time this was asked.
+
+        Garbage and caches are no reason for a new process, so they go before the answer is yes.
+        """
+        if not self._baseline:
+            self._baseline = _read_tidied()
+            return not limit
+        return self._growth(_read()) >= limit and self._growth(_read_tidied()) >= limit
+
+    def _growth(self, readings: list[int]) -> int:
+        return max(now - then for now, then in zip(readings, self._baseline, strict=True))
