@@ -3,7 +3,7 @@
 import numpy as np
 
 from ._native.buffer cimport new_buffer
-from ._native.routes cimport Routes
+from ._native.current cimport Routes
 
 from ._core.buffers.buffer import Buffer
 from ._core.contexts.pool import registry

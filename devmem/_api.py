@@ -13,7 +13,7 @@ from ._core.buffers.buffer import make_copy, make_zeros
 from ._core.contexts.pool import registry
 from ._core.errors import NoDeviceError
 from ._core.ledger import ledger
-from ._core.pools.refill import caching_pools, trim_pools
+from ._core.pools.trimming import trim_pools
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
@@ -101,4 +101,4 @@ def trim() -> int:
     # First, because FFT plans may hold memory from one of our pools.
     from_libraries = sum(loader.load(name).trim_caches() for name in loader.imported())
     from_libraries += pytorch.empty_cache()
-    return from_libraries + trim_pools(caching_pools())
+    return from_libraries + trim_pools(ledger.pools())

@@ -83,7 +83,7 @@ def test_imports_point_inward():
 def test_no_folder_has_more_than_fifteen_modules():
     files = [*SOURCES, *(ROOT / "devmem").rglob("*.h")]
     modules = {path.with_suffix("") for path in files if path.stem != "__init__" and path.suffix != ".pxi"}
-    assert max(Counter(path.parent for path in modules).values()) <= 16
+    assert max(Counter(path.parent for path in modules).values()) <= 15
 
 
 def test_no_module_patches_a_class_or_another_module_as_it_loads():

@@ -17,8 +17,7 @@ if TYPE_CHECKING:
 
     import numpy as np
 
-    from .._native.allocation import Allocation, Keepalive, RevocableHandle
-    from .._native.allocator import Allocator
+    from .._native.allocation import Allocation, Allocator, Keepalive, RevocableHandle
     from .ordering.current_queues import CurrentQueues
     from .ordering.queues import Fence, Queue, Waitable
 
@@ -119,14 +118,15 @@ class MemorySource(ABC):
     info: DeviceInfo
     alignment: int
     native_key: object = None  # Equal for sources over the same native context.
-    is_observed = False  # Whether devmem sees each command on this memory.
+    is_observed = False  # Whether devmem sees each command on this memory, which is then a `WholeMemory`.
     may_reuse = True
     # Where the library has a current device and stream: `current_index()`, `current_queue(index)`.
     index: int = 0
     current_index: Callable[[], int] | None = None
     current_queue: Callable[[int], Any] | None = None
     current_queues: CurrentQueues | None = None
-    capture_probe: Callable[[int, Any, bool], bool] | None = None  # See `NativePool`.
+    # `capture_probe(index, queue, is_current)` says quickly whether a CUDA graph may be being captured.
+    capture_probe: Callable[[int, Any, bool], bool] | None = None
 
     @abstractmethod
     def queue(self, handle: Any = None) -> Waitable:
@@ -254,7 +254,7 @@ class Device(MemorySource):
 
     @abstractmethod
     def close(self) -> Callable[[], str | None] | None:
-        """Drop every native object. May return a check that later says what still pins the context."""
+        """Drop every native object. May return a check that later says what still holds the context."""
 
     def bypass_queue(self) -> Queue | None:
         """Another queue than the default, if that one may be held up by work that waits for the program."""

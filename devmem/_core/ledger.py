@@ -15,7 +15,6 @@ from .._native.sites import SiteFinder
 from .._native.stacks import StackTable
 from .errors import fork_error
 from .origins import origin_of, waiting_frame
-from .pools.trimming import PendingFrees
 from .weak import live_values
 
 if TYPE_CHECKING:
@@ -24,7 +23,6 @@ if TYPE_CHECKING:
     from .._native.allocation import Allocation, Keepalive, NativePool
     from .._native.sites import CallSite
     from .backend import DeviceInfo, Meter
-    from .ordering.free_lists import QueueFreeList
 
 Line: TypeAlias = tuple[str, int, str]  # The file, the line's number and the function.
 
@@ -33,7 +31,7 @@ _LABELS_PER_LINE = 32
 _OTHER_LABELS = "(other labels)"
 _IDLE_LINES = 1024
 _MAX_THREADS = 64
-_NO_CAP = 1 << 62
+_NO_LIMIT = 1 << 62
 
 
 class Limit(NamedTuple):
@@ -77,7 +75,9 @@ class Account(DeviceTotals):
         self.id, self.name = info.id, info.name
         self.capacity, self.largest_allocation = info.total_bytes, info.max_alloc_bytes
         self.meter = meter
-        self.cap = _NO_CAP if process.cap_for is None or on_host else process.cap_for(self.capacity)
+        self.run_limit = (
+            _NO_LIMIT if process.run_limit_for is None or on_host else process.run_limit_for(self.capacity)
+        )
         self.fresh_arrays = self.fresh_array_bytes = 0  # Those that PyOpenCL took straight from the driver.
         self.contexts: dict[object, object] = {}  # For each of devmem's, a key of its native context.
         self.seen_contexts: dict[object, object] = {}
@@ -92,17 +92,16 @@ class Account(DeviceTotals):
         # The large requests that are inside CuPy's pool right now. It counts them before the driver agrees.
         self.library_pending = 0
         self.library_pinned = LibraryPinned()
-        self.pending_frees = PendingFrees()
         self.growing = threading.RLock()  # Keeps two threads from growing into the same room.
         self._lines: dict[Line, dict[str | None, SiteTotals]] = {}
         self._prune_at = _IDLE_LINES
 
-    def room_under_cap(self) -> int:
+    def room_under_run_limit(self) -> int:
         """What `devmem run --limit` still allows."""
-        return self.cap - self.reserved - self.external
+        return self.run_limit - self.reserved - self.external
 
-    def run_limit(self) -> Limit:
-        return Limit("devmem run --limit", self.cap, self.in_use + self.external)
+    def describe_run_limit(self) -> Limit:
+        return Limit("devmem run --limit", self.run_limit, self.in_use + self.external)
 
     def note_thread(self) -> None:
         if len(self.threads) < _MAX_THREADS:
@@ -161,7 +160,7 @@ class Ledger(ProcessTotals):
         self.on_failure: Callable[[Account, int, Limit | None, list[CallSite] | None], None] | None = None
         self.on_misuse: Callable[[Misuse, list[CallSite] | None], None] | None = None
         self._before_tracking = self.sites.site_at(("<before tracking began>", 0, ""))
-        self._pools: weakref.WeakValueDictionary[int, NativePool[QueueFreeList]] = (
+        self._pools: weakref.WeakValueDictionary[int, NativePool[Any, Any, Any]] = (
             weakref.WeakValueDictionary()
         )
 
@@ -197,10 +196,10 @@ class Ledger(ProcessTotals):
     def all_accounts(self) -> list[Account]:
         return [*self.accounts.values(), *self.pinned_accounts.values()]
 
-    def add_pool(self, pool: NativePool[QueueFreeList]) -> None:
+    def add_pool(self, pool: NativePool[Any, Any, Any]) -> None:
         self._pools[id(pool)] = pool
 
-    def pools(self, account: Account | None = None) -> list[NativePool[QueueFreeList]]:
+    def pools(self, account: Account | None = None) -> list[NativePool[Any, Any, Any]]:
         """The pools of one device, or of all."""
         return [pool for pool in live_values(self._pools) if account is None or pool.totals is account]
 

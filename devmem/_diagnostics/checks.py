@@ -89,7 +89,7 @@ def no_leaks() -> Iterator[None]:
     tensors. It turns tracking on, which then stays on.
     """
     keep_tracking()
-    releases.release_ended()  # What a C library made earlier must not count as made inside.
+    releases.catch_up()  # What a C library made earlier must not count as made inside.
     older_tensors, in_cupys_pools = tensor_addresses(), _in_cupys_pools()
     start = ledger.serial
     sizes: Counter[str] = Counter()

@@ -26,7 +26,7 @@ class Peak:
     def __enter__(self) -> Self:
         if self._following is not None:
             raise RuntimeError("this peak's block has not ended. Call devmem.peak() for each block.")
-        releases.release_ended()  # What a C library did earlier must not count as done inside.
+        releases.catch_up()  # What a C library did earlier must not count as done inside.
         self._following = ledger.follow_peak()
         return self
 
@@ -35,7 +35,7 @@ class Peak:
 
     def _read(self) -> tuple[int, tuple[Site, ...]]:
         if (following := self._following) is not None:
-            releases.release_ended()
+            releases.catch_up()
             nbytes, shares = following.shares()
             return nbytes, sites_among(shares)
         if self._result is None:

@@ -25,7 +25,7 @@ def state_of(device_id: str) -> DeviceState:
 def room_on(account: Account, now: Snapshot, held: int) -> int:
     """The bytes left for a line that holds `held`, before it meets a limit or the device is full."""
     device, state = now.devices.get(account.id, now), state_of(account.id)
-    rooms = [min(account.capacity, account.cap) - device._in_use()]
+    rooms = [min(account.capacity, account.run_limit) - device._in_use()]
     if state.free_bytes is not None:
         rooms.append(state.free_bytes + device.cached_bytes + device.library_cached_bytes)
     # The books do not say which pool a line uses, but it is one that holds at least as much.

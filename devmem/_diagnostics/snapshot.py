@@ -272,7 +272,7 @@ _latest: tuple[object, Snapshot] = (None, Snapshot())
 def books() -> Snapshot:
     """A snapshot without `untracked_bytes`, which asks the system and so costs more than the rest."""
     global _latest
-    releases.release_ended()
+    releases.catch_up()
     pools = library_pools()
     raw = {name: _read(account, pools) for name, account in sorted(dict(ledger.accounts).items())}
     # A healthy loop holds the same at each step, and making the snapshot is most of the cost.

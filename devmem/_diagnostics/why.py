@@ -111,7 +111,7 @@ def describe_tensors(holders: list[TensorHolder]) -> list[str]:
 
 def allocations() -> list[Allocation]:
     """Every allocation that holds memory, external ones included."""
-    releases.release_ended()
+    releases.catch_up()
     return ledger.allocations()
 
 

@@ -3,7 +3,7 @@ from cpython.ref cimport PyObject
 
 from .block_pool cimport Block, BlockPool, FreeList, Segment, WholeMemory
 from .counters cimport DeviceTotals, ProcessTotals, SiteTotals
-from .link cimport Link
+from .linked_list cimport Link
 from .sites cimport CallSite
 from .stacks cimport StackTotals
 
@@ -30,11 +30,14 @@ cdef class AllocationList:
     cdef Link members
 
 
+@cython.final
 cdef class NativePool(BlockPool):
     cdef readonly ProcessTotals process
     cdef readonly bint closed
-    cdef public bint caching, is_observed, has_limit
-    cdef public object capture_probe, wrap
+    cdef readonly object source, policy, owner
+    cdef public bint caching, has_limit
+    cdef bint is_observed
+    cdef object capture_probe, wrap, __weakref__
     cdef size_t rounding
     cdef Link members
     cdef object device_index, current_device, current_queue
@@ -55,19 +58,13 @@ cdef class NativePool(BlockPool):
         return self.known_list(queue) is not None
 
     cdef bint is_on_current_device(self) except -1
-    @cython.final
     cdef FreeList known_list(self, queue)
     cdef Allocation request(self, size_t nbytes, queue, CallSite site, label, State state)
-    @cython.final
     cdef inline int _set_queue(self, Allocation allocation, queue, bint is_default) except -1
-    @cython.final
     cdef inline int serve(self, Allocation allocation, error) except -1
     cdef int _serve_slowly(self, Allocation allocation, error, bint is_guarded, bint served) except -1
-    @cython.final
     cdef inline Block *_take(self, Allocation allocation, size_t size) noexcept
-    @cython.final
     cdef inline size_t _size_for(self, Allocation allocation) except? 0
-    @cython.final
     cdef inline bint _attach(self, Allocation allocation, Block *block) except -1
 
 
@@ -94,7 +91,7 @@ cdef class Allocation:
     cdef long long _queue_stamp  # The process's, when this last asked which queues have been current.
     cdef readonly size_t front
     cdef size_t padding  # The guard bytes on both sides together.
-    cdef NativePool pool
+    cdef readonly NativePool pool
     cdef Block *block
     cdef WholeMemory leased  # The block's memory, once a handle has been made of it.
     cdef bint owns_lease  # Whether the buffer still counts among that memory's holders.

@@ -1,8 +1,9 @@
 from collections.abc import Callable
 from enum import IntEnum
 from traceback import StackSummary
-from typing import Any, TypeVar, final
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar, final, type_check_only
 
+import numpy as np
 from typing_extensions import disjoint_base
 
 from .block_pool import BlockPool, FreeList, Segment
@@ -11,6 +12,8 @@ from .sites import CallSite
 from .stacks import StackTotals
 
 _List = TypeVar("_List", bound=FreeList)
+_Source = TypeVar("_Source", covariant=True)
+_Policy = TypeVar("_Policy", bound=PoolPolicy, covariant=True)
 
 class State(IntEnum):
     NEW = 0
@@ -26,21 +29,65 @@ class AllocationList:
     def made_after(self, serial: int) -> list[Allocation]: ...
     def __bool__(self) -> bool: ...
 
-@disjoint_base
-class NativePool(BlockPool[_List]):
+@type_check_only
+class GuardChecks(Protocol):
+    def inspect(self, allocation: Allocation) -> bool:
+        """Check the guards of an allocation that is not freed."""
+
+    def admit(self, allocation: Allocation, is_awaited: bool) -> None:
+        """Take over an allocation that was freed into the pool's `quarantined`."""
+
+@type_check_only
+class PoolPolicy(Protocol):
+    """All that a `NativePool` asks of Python. It asks only between changes, and never for a cache hit.
+
+    `own` is a free list that the policy has made.
+    """
+
+    def layout(self, shape: Any, dtype: Any) -> tuple[tuple[int, ...], np.dtype[Any], int]:
+        """Check a request that is not of the usual kind, and return its shape, dtype and bytes."""
+
+    def find_free_list(self, pool: _Pool, queue: Any) -> FreeList:
+        """The list for one of the library's queues that the pool does not remember."""
+
+    def refuse_in_capture(self, pool: _Pool, own: Any) -> None:
+        """Raise if a CUDA graph is being captured. The source's `capture_probe` has said that one may be."""
+
+    def refill(self, pool: _Pool, allocation: Allocation, error: Any) -> None:
+        """Serve a request that no cached block fits, or raise `error`."""
+
+    def note_queue(self, allocation: Allocation, queue: Any) -> None:
+        """Make reuse wait for one more of the library's queues."""
+
+    def note_queues_since(self, allocation: Allocation, stamp: int) -> None:
+        """The same, for each queue that has been current since `stamp`."""
+
+    def after_free(self, pool: _Pool, own: Any) -> None:
+        """A freed block needs a fence, or has left a segment idle that the pool does not want."""
+
+    def report_leak(self, allocation: Allocation) -> None:
+        """A finalizer has reclaimed an open buffer."""
+
+    def released_error(self, allocation: Allocation) -> Exception:
+        """What to raise for the use of a closed buffer."""
+
+    @property
+    def quarantine(self) -> GuardChecks | None:
+        """The sanitizer's, once an allocation has guards."""
+
+@final
+class NativePool(BlockPool[_List], Generic[_List, _Source, _Policy]):
     caching: bool
-    is_observed: bool
     has_limit: bool
-    capture_probe: Callable[[int, Any, bool], bool] | None
-    wrap: Callable[[Allocation, Keepalive | None], Any]
     def __init__(
-        self,
-        totals: DeviceTotals,
-        alignment: int,
-        device_index: int,
-        current_device: Callable[[], int] | None,
-        current_queue: Callable[[int], Any] | None,
+        self, totals: DeviceTotals, source: _Source, policy: _Policy, owner: object = None
     ) -> None: ...
+    @property
+    def source(self) -> _Source: ...
+    @property
+    def policy(self) -> _Policy: ...
+    @property
+    def owner(self) -> Any: ...
     @property
     def process(self) -> ProcessTotals: ...
     @property
@@ -60,6 +107,15 @@ class NativePool(BlockPool[_List]):
     def take_behind(self, allocation: Allocation, source: _List, stamp: int) -> bool: ...
     def take_new(self, allocation: Allocation, segment: Segment) -> bool: ...
 
+_Pool: TypeAlias = NativePool[Any, Any, Any]
+
+@final
+class Allocator:
+    def __init__(
+        self, pool: _Pool, queue: Any, successor: Callable[[], _Pool], error: type[MemoryError]
+    ) -> None: ...
+    def __call__(self, nbytes: int) -> Any: ...
+
 @final
 class Allocation:
     exposed: bool
@@ -67,6 +123,8 @@ class Allocation:
     last_transfer: object
     first_work: object
     guards: Any
+    @property
+    def pool(self) -> _Pool: ...
     @property
     def is_lent(self) -> bool: ...
     @property

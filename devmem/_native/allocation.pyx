@@ -16,9 +16,9 @@ from libc.stdint cimport SIZE_MAX, uint64_t
 
 from .block_pool cimport Fit, any_fit
 from .counters cimport SiteTotals, totals_for
-from .link cimport PyList_Append, owners
+from .linked_list cimport PyList_Append, owners
 
-from .._core.errors import fork_error
+from .._core.errors import ReleasedError, fork_error
 
 
 cdef class AllocationList:
@@ -96,7 +96,7 @@ cdef class Allocation:
     cpdef int check_guards(self) except -1:
         """Raise if the sanitizer finds, or has found, a bad write."""
         if self.guards is not None and not self.pool.process.forked:
-            self.pool.quarantine.inspect(self)
+            self.pool.policy.quarantine.inspect(self)
             self.guards.raise_damage()
         return 0
 
@@ -147,7 +147,7 @@ cdef class Allocation:
         if self.pool.process.forked:
             raise fork_error()
         if self.state != State.OPEN:
-            raise self.pool.released_error(self)
+            raise self.pool.policy.released_error(self)
 
     cdef Keepalive keepalive(self):
         cdef Keepalive keepalive
@@ -187,7 +187,7 @@ cdef class Allocation:
         """Count the queues that have become current while it is lent."""
         cdef long long stamp = self.pool.process.queue_stamp
         if self.is_lent and self._queue_stamp != stamp:
-            self.pool.note_queues_since(self, self._queue_stamp)
+            self.pool.policy.note_queues_since(self, self._queue_stamp)
             self._queue_stamp = stamp
         return 0
 
@@ -224,7 +224,7 @@ cdef class Allocation:
         if self.state == State.OPEN or self.state == State.HELD:
             self._let_go(site)
             if self.guards is not None and self.state == State.RETAINED:
-                self.pool.quarantine.inspect(self)
+                self.pool.policy.quarantine.inspect(self)
 
     def release(self):
         """Close it from the calling line, and revoke its arrays even where they are its owners."""
@@ -284,7 +284,7 @@ cdef class Allocation:
         except RuntimeError:  # The driver is broken, so this thread has queued nothing.
             return 0
         if self.free_list is not None and not self.is_only_on(queue):
-            self.pool.note_queue(self, queue)
+            self.pool.policy.note_queue(self, queue)
         return 0
 
     cdef inline int _settle(self, CallSite closed_at) except -1:
@@ -335,14 +335,14 @@ cdef class Allocation:
             is_unwanted = not self.pool.caching and (<Segment>self.block.segment).users == 0
             needs_policy = is_unwanted or not target.reusable
             self.block = NULL
-        # The change is complete, so destructors may run from here on. A closed buffer must pin no queue.
+        # The change is complete, so destructors may run from here on. A closed buffer must keep no queue.
         self.queue = self.scope = self.leased = self.first_work = None
         if needs_policy:
-            self.pool.after_free(target)
+            self.pool.policy.after_free(self.pool, target)
         if self.guards is not None:
-            self.pool.quarantine.admit(self, by_close)
+            self.pool.policy.quarantine.admit(self, by_close)
         if leaked:
-            self.pool.report_leak(self)
+            self.pool.policy.report_leak(self)
         return 0
 
 
@@ -403,7 +403,7 @@ cdef class RevocableHandle:
         if self.allocation.pool.process.forked:
             raise fork_error()
         if self._keepalive is None:
-            raise self.allocation.pool.released_error(self.allocation)
+            raise self.allocation.pool.policy.released_error(self.allocation)
         return self._handle
 
     def __dealloc__(self):

@@ -2,10 +2,10 @@ cimport cython
 from libc.stdint cimport SIZE_MAX, UINT64_MAX, uint64_t
 
 from .counters cimport DeviceTotals
-from .link cimport Link
+from .linked_list cimport Link
 
 
-cdef extern from "block.h":
+cdef extern from "blocks.h":
     cdef cppclass Block:
         Block() except +
         size_t size, offset, surplus

@@ -26,7 +26,7 @@ from libc.stdint cimport SIZE_MAX, UINT64_MAX
 from libcpp.pair cimport pair
 from libcpp.queue cimport priority_queue
 
-from .link cimport PyList_Append
+from .linked_list cimport PyList_Append
 
 
 cdef enum:

@@ -5,10 +5,8 @@ from numpy.typing import DTypeLike
 from typing_extensions import disjoint_base
 
 from .allocation import Allocation, NativePool, RevocableHandle
-from .block_pool import FreeList
 
 _Buffer = TypeVar("_Buffer", bound=BufferBase)
-_List = TypeVar("_List", bound=FreeList)
 
 @disjoint_base
 class BufferBase:
@@ -41,7 +39,7 @@ class BufferBase:
 
 def new_buffer(
     kind: type[_Buffer],
-    pool: NativePool[_List],
+    pool: NativePool[Any, Any, Any],
     shape: object,
     dtype: DTypeLike,
     queue: Any,

@@ -17,8 +17,8 @@ from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
 
 from .allocation cimport Allocation, Keepalive, State
 from .block_pool cimport Segment, WholeMemory
-from .scope_entry cimport ScopeEntry, current_entry
-from .instance cimport instance_of
+from .current cimport ScopeEntry, current_entry
+from .slots cimport instance_of
 
 from .._core.errors import OutOfMemoryError as _OutOfMemoryError
 from .._core.errors import ReleasedError
@@ -50,7 +50,7 @@ cpdef BufferBase new_buffer(type kind, NativePool pool, shape, dtype, queue, lab
 
 
 cdef BufferBase _open_unusual(type kind, NativePool pool, shape, dtype, queue, label):
-    shape, dtype, nbytes = pool.layout(shape, dtype)
+    shape, dtype, nbytes = pool.policy.layout(shape, dtype)
     if label is not None and not isinstance(label, str):
         raise TypeError(f"label must be a string, not {type(label).__name__}.")
     label = None if label is None else str.__str__(label)
@@ -185,7 +185,8 @@ cdef class BufferBase:
         cdef BufferBase owner = <BufferBase>self._base if self._is_view else self
         if owner._revocable is None:
             keepalive = owner._allocation.keepalive()
-            owner._revocable = owner._allocation.revocable(owner._pool.wrap(owner._allocation, keepalive))
+            handle = owner._allocation.pool.wrap(owner._allocation, keepalive)
+            owner._revocable = owner._allocation.revocable(handle)
         return owner._revocable
 
     @property
@@ -263,7 +264,7 @@ cdef class BufferBase:
         if number is not None:
             element, itemsize = number.dtype, number.itemsize
         else:
-            _, element, itemsize = self._pool.layout((), dtype)
+            _, element, itemsize = self._pool.policy.layout((), dtype)
             if element != np.dtype(dtype):
                 raise ValueError(f"cannot view a buffer as {np.dtype(dtype)}. Use {element}, and reshape().")
         shape = _retype(self._shape_tuple(), self._dtype, element, self._dtype.itemsize, itemsize)

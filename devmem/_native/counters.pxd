@@ -2,7 +2,7 @@ cimport cython
 from cpython.ref cimport PyObject
 from libc.stdint cimport int64_t, uint64_t
 
-from .link cimport Link
+from .linked_list cimport Link
 from .peaks cimport Peaks, Tally
 from .sites cimport CallSite, SiteFinder
 from .stacks cimport Clock, StackTable, StackTotals
@@ -16,7 +16,7 @@ cdef class ProcessTotals:
     cdef bint collecting
     cdef public StackTable stacks
     cdef public int64_t notice_above
-    cdef public object observer, capture_stack, sanitizer, cap_for
+    cdef public object observer, capture_stack, sanitizer, run_limit_for
     cdef public bint pooling
     cdef readonly Peaks peaks
     cdef readonly Clock clock

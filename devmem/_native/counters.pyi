@@ -34,7 +34,7 @@ class ProcessTotals:
     observer: Callable[[StackTotals], None] | None
     capture_stack: Callable[[], StackSummary] | None
     sanitizer: Callable[..., None] | None
-    cap_for: Callable[[int], int] | None
+    run_limit_for: Callable[[int], int] | None
     pooling: bool
     def __init__(self, sites: SiteFinder) -> None: ...
     def follow_peak(self) -> Peak: ...

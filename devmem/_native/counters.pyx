@@ -29,7 +29,7 @@ cdef class ProcessTotals:
     `capture_stack()` gives what an allocation keeps as its `stack`.
     While the sanitizer is on, `sanitizer(pool, allocation, error)` serves each request.
     `pooling` says that the libraries' arrays come from devmem's pools.
-    `cap_for(capacity)` gives a device's limit under `devmem run --limit`.
+    `run_limit_for(capacity)` gives a device's limit under `devmem run --limit`.
     `lent_count` and `queue_stamp` are explained in `_core/current_queues.py`.
     Once `forked` is set, nothing changes any more.
     """

@@ -1,4 +1,4 @@
-# Shapes and dtypes. The usual spellings are read here, and the pool's `layout` reads and checks the rest.
+# Shapes and dtypes. The usual spellings are read here, and the policy's `layout` reads and checks the rest.
 # buffer.pyx includes this file, so that these steps are inlined.
 
 

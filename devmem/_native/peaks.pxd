@@ -3,7 +3,7 @@ from cpython.ref cimport PyObject
 from libc.stdint cimport int64_t
 from libcpp.vector cimport vector
 
-from .link cimport Link
+from .linked_list cimport Link
 
 
 @cython.no_gc

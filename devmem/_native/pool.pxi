@@ -2,36 +2,26 @@
 # allocations use each other's fields, and two modules could not do that without an import cycle.
 
 
+@cython.final
 cdef class NativePool(BlockPool):
-    """A block pool whose blocks go to allocations, and are counted.
+    """A block pool whose blocks go to allocations, and are counted. It serves a cache hit by itself.
 
-    Where the library has a current device and queue, as CuPy does, `current_device()` and
-    `current_queue(device_index)` give them. A subclass sets `wrap` and `capture_probe`, and supplies the rest
-    of the policy as methods. They are only ever called between changes:
+    `source` is the `MemorySource` of its segments, which also makes the library's handles. `policy` makes
+    every decision: `PoolPolicy` in allocation.pyi states all that is asked of it. `owner` is only kept, so
+    that a buffer can find its context.
 
-    - `layout(shape, dtype)` checks an unusual request, and returns its shape, dtype and bytes.
-    - `find_free_list(queue)` gives the list for a queue that is not remembered.
-    - `refill(allocation, error)` serves a request that no cached block fits, or raises `error`.
-    - `refuse_in_capture(free_list)` raises if a CUDA graph is being captured. It is asked only after
-      `capture_probe(device_index, queue, is_current)` has said that one may be.
-    - `wrap(allocation, keepalive)` makes the library's handle.
-    - `note_queue(allocation, queue)` makes reuse wait for one more queue, and
-      `note_queues_since(allocation, stamp)` for those that have been current since then.
-    - `after_free(free_list)` follows a free that needs a fence, or that leaves an unwanted segment idle.
-    - `quarantine` is the sanitizer's. It is told to `inspect` an allocation with guards, and to `admit` one
-      that was freed into `quarantined`.
-    - `report_leak(allocation)` and `released_error(allocation)` word the warning and the error.
-
-    `is_observed` says that devmem sees each command on the pool's memory, which is then a `WholeMemory`.
-    `has_limit` says that `limit` is below the device's size.
+    `has_limit` says that `limit` is below the device's size. The sanitizer's freed blocks wait in
+    `quarantined`.
     """
 
-    def __init__(self, DeviceTotals totals, size_t alignment, device_index, current_device, current_queue):
+    def __init__(self, DeviceTotals totals, source, policy, owner=None):
         BlockPool.__init__(self, totals)
         self.process = totals.process
-        self.rounding = alignment - 1
-        self.device_index = device_index
-        self.current_device, self.current_queue = current_device, current_queue
+        self.source, self.policy, self.owner = source, policy, owner
+        self.rounding, self.device_index = source.alignment - 1, source.index
+        self.current_device, self.current_queue = source.current_index, source.current_queue
+        self.wrap, self.capture_probe = source.wrap, source.capture_probe
+        self.is_observed = source.is_observed
         self.caching = True
         self.known_lists, self.aliases, self.quarantined = {}, {}, {}
 
@@ -44,7 +34,7 @@ cdef class NativePool(BlockPool):
             self.forget_queue(own)
 
     def remember_queue(self, FreeList own not None, handle):
-        """Serve requests for this list's queue from now on, without calling `find_free_list`.
+        """Serve requests for this list's queue from now on, without asking the policy.
 
         `handle` is what a request named: None for the default, or the library's object. The program may have
         several objects for one queue. Of those that are not the list's own, the latest is remembered.
@@ -75,7 +65,6 @@ cdef class NativePool(BlockPool):
         index = self.current_device()
         return index is self.device_index or index == self.device_index
 
-    @cython.final
     cdef FreeList known_list(self, queue):
         cdef FreeList own = self.last_list
         if own is None or own.queue_id != <size_t><void *>queue:
@@ -102,7 +91,6 @@ cdef class NativePool(BlockPool):
             allocation.stack = self.process.capture_stack()
         return allocation
 
-    @cython.final
     cdef inline int _set_queue(self, Allocation allocation, queue, bint is_default) except -1:
         """Find the queue's free list, and raise if a CUDA graph is being captured there."""
         if queue is None:
@@ -111,16 +99,15 @@ cdef class NativePool(BlockPool):
             allocation.free_list = self.known_list(queue)
             allocation.queue = queue
         if allocation.free_list is None:
-            allocation.free_list = self.find_free_list(queue)
+            allocation.free_list = self.policy.find_free_list(self, queue)
         # The usual request skips even the probe: it is for CuPy's default stream, which cannot capture.
         # PyTorch has a current stream of its own, so with PyTorch every request is probed.
         if self.capture_probe is not None:
             if allocation.free_list.may_capture or not is_default or "torch" in _modules:
                 if self.capture_probe(self.device_index, queue, is_default):
-                    self.refuse_in_capture(allocation.free_list)
+                    self.policy.refuse_in_capture(self, allocation.free_list)
         return 0
 
-    @cython.final
     cdef inline int serve(self, Allocation allocation, error) except -1:
         """Give a new allocation its block, or raise `error`."""
         cdef size_t size = self._size_for(allocation)
@@ -138,7 +125,7 @@ cdef class NativePool(BlockPool):
                 keepalive = allocation.keepalive()
                 self.process.sanitizer(self, allocation, error)
             elif not served:
-                self.refill(allocation, error)
+                self.policy.refill(self, allocation, error)
             self.process.observe(allocation.stack_totals)
         except BaseException:
             # The caller never gets this allocation, but the error's traceback may keep it for long.
@@ -198,16 +185,14 @@ cdef class NativePool(BlockPool):
             self.give_block(allocation.block, target)
             allocation.block = NULL
             self.allowance -= allocation.padding
-            self.after_free(target)
+            self.policy.after_free(self, target)
 
-    @cython.final
     cdef inline Block *_take(self, Allocation allocation, size_t size) noexcept:
         if not self.keeps_whole:
             return self.take_block(allocation.free_list, size)
         cdef bint is_queue_named = allocation.queue is not None and allocation.first_state == State.OPEN
         return self.take_whole(allocation.free_list, size, is_queue_named, False)
 
-    @cython.final
     cdef inline size_t _size_for(self, Allocation allocation) except? 0:
         """Get ready to take a block, and return its size. A closed pool takes none."""
         if allocation.state != State.NEW:
@@ -215,7 +200,6 @@ cdef class NativePool(BlockPool):
         self.prepare()
         return 0 if self.closed else (allocation.nbytes + allocation.padding + self.rounding) & ~self.rounding
 
-    @cython.final
     cdef inline bint _attach(self, Allocation allocation, Block *block) except -1:
         cdef bint served = block != NULL or (allocation.nbytes == 0 and not self.closed)
         if served:
@@ -223,3 +207,45 @@ cdef class NativePool(BlockPool):
             _put_on_the_books(allocation, &self.members, allocation.first_state)
             allocation.totals.count_in_use(1, allocation.nbytes)
         return served
+
+
+cdef object PLAIN_BYTES = 1 << 40  # Anything up to this needs no check.
+
+
+@cython.final
+cdef class Allocator:
+    """A pool as the callable that PyOpenCL and CuPy take.
+
+    Its results own their memory, and are ordered on `queue`, or on the default queue if that is None.
+
+    `successor()` gives the pool that serves once this one has closed, or on another device. `error` is
+    raised when memory runs out.
+    """
+
+    cdef NativePool _pool
+    cdef object _queue, _successor, _error
+
+    def __init__(self, NativePool pool not None, queue, successor, error):
+        self._pool, self._queue, self._successor, self._error = pool, queue, successor, error
+
+    def __call__(self, nbytes):
+        if type(nbytes) is not int or not 0 <= nbytes <= PLAIN_BYTES:
+            nbytes = self._pool.policy.layout(nbytes, "u1")[2]
+        if self._pool.is_current():
+            try:
+                return self._serve(self._pool, nbytes)
+            except ReleasedError:  # Another thread closed the pool during this call.
+                pass
+        return self._serve(self._successor(), nbytes)
+
+    cdef _serve(self, NativePool pool, size_t nbytes):
+        cdef Allocation allocation = pool.request(
+            nbytes, self._queue, pool.process.sites.user(), None, State.HELD
+        )
+        if nbytes == 0:  # CuPy asks for these often, and there is nothing to track.
+            return pool.wrap(allocation, None)
+        cdef Keepalive keepalive = allocation.keepalive()
+        pool.serve(allocation, self._error)
+        # On CUDA its handle has a loan, which sees to the current stream.
+        allocation.exposed = not pool.is_observed and pool.current_queue is None
+        return pool.wrap(allocation, keepalive)

@@ -10,8 +10,7 @@ import numpy as np
 
 from .._core.contexts.context import Context
 from .._core.contexts.pool import Pool
-from .._native.allocation import AllocationList
-from .._native.allocator import Allocator
+from .._native.allocation import AllocationList, Allocator
 from .._native.buffer import BufferBase
 
 if TYPE_CHECKING:

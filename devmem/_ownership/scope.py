@@ -13,8 +13,8 @@ from .._core.ledger import ledger
 from .._core.sanitizer import damage
 from .._native.allocation import Allocation, Keepalive, RevocableHandle
 from .._native.buffer import BufferBase
+from .._native.current import ScopeEntry, current_entry, innermost_entry
 from .._native.interrupts import finishing
-from .._native.scope_entry import ScopeEntry, current_entry, innermost_entry
 from .annotations import CONSTRUCTORS
 from .disposal import Resource, as_exit, has_identity, resource_for
 from .reach import reachable
@@ -173,7 +173,7 @@ def _add(resource: Resource, entry: ScopeEntry[Resource]) -> None:
 
 def _hand_on(resource: Resource, entry: ScopeEntry[Resource], heir: ScopeEntry[Resource] | None) -> None:
     given = resource.given
-    is_default_pool = isinstance(given, Pool) and given._inner.is_default
+    is_default_pool = isinstance(given, Pool) and given._running is None
     if isinstance(given, Context) or is_default_pool:
         return  # Being current is all that those two do, and that ends with this scope.
     if isinstance(given, Pool) and not resource.was_handed_on:

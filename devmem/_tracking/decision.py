@@ -6,8 +6,8 @@ import gc
 from typing import TYPE_CHECKING
 
 from .._core.ledger import ledger
-from .._core.pools.out_of_memory import explain_cap
-from .._core.pools.refill import caching_pools, trim_pools
+from .._core.pools.out_of_memory import explain_run_limit
+from .._core.pools.trimming import trim_pools
 
 if TYPE_CHECKING:
     from .._core.errors import OutOfMemoryError
@@ -16,13 +16,13 @@ if TYPE_CHECKING:
 
 def admit(account: Account, nbytes: int, error: type[OutOfMemoryError]) -> None:
     """Raise `error` unless a library's own allocation fits, if need be after freeing what can be freed."""
-    if nbytes <= account.room_under_cap():
+    if nbytes <= account.room_under_run_limit():
         return
     for collects in (False, True):
         if collects:
             gc.collect()
-        trim_pools(caching_pools(account))
-        if nbytes <= account.room_under_cap():
+        trim_pools(ledger.pools(account))
+        if nbytes <= account.room_under_run_limit():
             return
-    ledger.note_failure(account, nbytes, account.run_limit())
-    raise error(explain_cap(account, nbytes))
+    ledger.note_failure(account, nbytes, account.describe_run_limit())
+    raise error(explain_run_limit(account, nbytes))

@@ -120,8 +120,8 @@ def test_when_fragmentation_wins_the_error_says_how_much_is_pinned_and_by_which_
         devmem.close([large for _, large in pairs])
         with pytest.raises(devmem.OutOfMemoryError) as caught:
             devmem.alloc(32 * MiB)
-        assert "56.0 MiB is free but pinned" in str(caught.value)
-        assert re.search(rf"56.0 MiB pinned by \S*{line}", str(caught.value))
+        assert "56.0 MiB is free but fragmented" in str(caught.value)
+        assert re.search(rf"56.0 MiB kept by \S*{line}", str(caught.value))
 
 
 @pytest.mark.parametrize("limit", [1000, 10**6 + 1, 3 * MiB])

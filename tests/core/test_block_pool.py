@@ -1,6 +1,7 @@
 """The native block pool alone, with no device and no policy, against a model that tracks each 64 bytes."""
 
 import itertools
+from types import SimpleNamespace
 
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
@@ -12,8 +13,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from devmem._native.allocation import NativePool
-from devmem._native.allocator import Allocator
+from devmem._native.allocation import Allocator, NativePool
 from devmem._native.block_pool import FreeList, Segment
 from devmem._native.counters import DeviceTotals, ProcessTotals
 from devmem._native.sites import Origin, SiteFinder
@@ -28,33 +28,28 @@ class NoFitError(MemoryError):
     pass
 
 
-class BarePool(NativePool):
-    """Each free list stands for itself as a queue. `on_miss` plays the policy."""
+class BarePolicy:
+    """Each free list stands for itself as a queue, and each request says what to do on a miss."""
 
-    def __init__(self):
-        super().__init__(
-            DeviceTotals(ProcessTotals(SiteFinder(lambda file: Origin.USER))), CELL, 0, None, None
-        )
-        self.small_size, self.idle_ratio, self.busy_ratio, self.limit = SMALL, 2, 4, LIMIT
-        self.wrap = lambda allocation, keepalive: keepalive
-
-    def find_free_list(self, queue):
+    def find_free_list(self, pool, queue):
         return queue
 
-    def refill(self, allocation, error):
+    def refill(self, pool, allocation, error):
         if not self.on_miss(allocation):
             raise error
 
-    def after_free(self, free_list):
+    def after_free(self, pool, free_list):
         pass
 
-    def request(self, nbytes, queue, on_miss):
-        """The keepalive of a new allocation, or None."""
-        self.on_miss = on_miss
-        try:
-            return Allocator(self, queue, None, NoFitError)(nbytes)
-        except NoFitError:
-            return None
+
+def bare_pool():
+    source = SimpleNamespace(
+        alignment=CELL, index=0, current_index=None, current_queue=None, capture_probe=None,
+        is_observed=False, wrap=lambda allocation, keepalive: keepalive,
+    )  # fmt: skip
+    pool = NativePool(DeviceTotals(ProcessTotals(SiteFinder(lambda file: Origin.USER))), source, BarePolicy())
+    pool.small_size, pool.idle_ratio, pool.busy_ratio, pool.limit = SMALL, 2, 4, LIMIT
+    return pool
 
 
 class Machine(RuleBasedStateMachine):
@@ -62,7 +57,7 @@ class Machine(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.pool, self.cells, self.live, self.marks = BarePool(), {}, [], []
+        self.pool, self.cells, self.live, self.marks = bare_pool(), {}, [], []
         self.lists = [FreeList(True), FreeList(True), FreeList(False), FreeList(False)]
         self.has_mixed_sizes = False  # Once it has, a bin may give such a block out again.
         self.clock = itertools.count()
@@ -71,8 +66,10 @@ class Machine(RuleBasedStateMachine):
         return slice(allocation.offset // CELL, (allocation.offset + allocation.block_size) // CELL)
 
     def allocate(self, nbytes, own, on_miss, waited_for=(None, 0)):
-        keepalive = self.pool.request(nbytes, own, on_miss)
-        if keepalive is None:
+        self.pool.policy.on_miss = on_miss
+        try:
+            keepalive = Allocator(self.pool, own, None, NoFitError)(nbytes)
+        except NoFitError:
             return None
         allocation = keepalive.allocation
         assert allocation.offset % CELL == 0 and allocation.block_size == -(-nbytes // CELL) * CELL

@@ -16,17 +16,17 @@ def test_a_finalizer_may_change_the_books_at_any_point_of_a_poll():
             def __init__(self):
                 self.me = self
             def __del__(self):
-                releases.active.popitem()
+                releases.waiting.popitem()
                 damage._unraised.clear()
 
-        class Endless(releases.Hold):
+        class Endless(releases.Release):
             def is_over(self):
                 return False
 
         kept = []
-        for poll in (releases.release_ended, releases.hurry_all, damage.unraised):
+        for poll in (releases.catch_up, releases.hurry_all, damage.unraised):
             for allocations_to_go in range(8):
-                releases.active.clear()
+                releases.waiting.clear()
                 for _ in range(20):
                     releases.add(Endless())
                     damage._unraised.append(SimpleNamespace())
@@ -39,7 +39,7 @@ def test_a_finalizer_may_change_the_books_at_any_point_of_a_poll():
                 poll()
                 gc.set_threshold(700)
                 gc.collect()
-                assert len(releases.active) == 19 and damage.unraised() == []
+                assert len(releases.waiting) == 19 and damage.unraised() == []
     """)
 
 

@@ -17,8 +17,9 @@ import cupy
 from cupy.cuda import memory, runtime
 
 from ..._core.heap import namespaces
-from ..._core.pools.refill import caching_pools, trim_pools
-from ..._native.allocator import Allocator
+from ..._core.ledger import ledger
+from ..._core.pools.trimming import trim_pools
+from ..._native.allocation import Allocator
 from .. import pytorch
 from ..patching import patch
 from . import cupy_pools, graphs
@@ -48,7 +49,7 @@ def _make_room() -> int:
     if graphs.in_progress(index):
         return 0
     cupy_pools.forget_dropped()
-    ours = trim_pools(caching_pools(cupy_pools.account_of(index)))
+    ours = trim_pools(ledger.pools(cupy_pools.account_of(index)))
     with BesideCaptures():
         return ours + pytorch.empty_cache()
 

@@ -28,8 +28,7 @@ if TYPE_CHECKING:
     from ..._core.backend import LibraryPool
     from ..._core.ordering.current_queues import CurrentQueues
     from ..._core.ordering.queues import Fence, Queue
-    from ..._native.allocation import Allocation, RevocableHandle
-    from ..._native.allocator import Allocator
+    from ..._native.allocation import Allocation, Allocator, RevocableHandle
 
 T = TypeVar("T")
 
@@ -150,10 +149,7 @@ class CudaDevice(Device):
     wrap = staticmethod(pointer_to)
 
     def data(self, handle: Any, offset: int, nbytes: int) -> Any:
-        keepalive = handle.mem.keepalive
-        pointer = lent_pointer(keepalive, offset)
-        self.current_queues.hand_out(keepalive.allocation)
-        return pointer
+        return lent_pointer(handle.mem.keepalive, offset)
 
     def array(
         self,

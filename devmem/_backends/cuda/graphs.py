@@ -97,7 +97,7 @@ def refusal(action: str) -> CaptureError:
     )
 
 
-class GraphHold(releases.Hold):
+class GraphHold(releases.Release):
     """A graph holds addresses, and keeps nothing alive. But it can own a *user object*, whose destructor the
     driver calls once the graph and its executable copies are destroyed, and their launches have run.
     """
@@ -135,6 +135,6 @@ def hold_for(stream: int) -> GraphHold | None:
     if (capture := driver.capture_on(stream)) is None:
         return None
     if (hold := _by_capture.get(capture.id)) is None:
-        releases.release_some()
+        releases.catch_up_now_and_then()
         hold = _by_capture.setdefault(capture.id, GraphHold(capture.graph))
     return hold

@@ -10,7 +10,7 @@ from cpython.object cimport PyObject_CallObject
 from ..._native.allocation cimport Allocation, Keepalive, State, track_external
 from ..._native.block_pool cimport Segment
 from ..._native.counters cimport ProcessTotals
-from ..._native.instance cimport instance_of
+from ..._native.slots cimport instance_of
 
 from ..._core import ledger as _books
 
@@ -106,7 +106,7 @@ cdef class Watcher:
 
     def __call__(self, size):
         cdef size_t address, nbytes = size
-        if process.pooling or process.sanitizer is not None or process.cap_for is not None:
+        if process.pooling or process.sanitizer is not None or process.run_limit_for is not None:
             if (pointer := self._tracker.intercept(self.inner, self._pool, size)) is not None:
                 return pointer
         try:

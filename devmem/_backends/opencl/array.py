@@ -18,8 +18,7 @@ from .queue import OpenCLQueue
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from ..._native.allocation import RevocableHandle
-    from ..._native.allocator import Allocator
+    from ..._native.allocation import Allocator, RevocableHandle
 
 
 class Array(pyopencl.array.Array):

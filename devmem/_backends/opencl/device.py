@@ -30,8 +30,7 @@ if TYPE_CHECKING:
     from contextlib import AbstractContextManager
 
     from ..._core.ordering.queues import Queue
-    from ..._native.allocation import RevocableHandle
-    from ..._native.allocator import Allocator
+    from ..._native.allocation import Allocator, RevocableHandle
 
 T = TypeVar("T")
 

@@ -24,7 +24,7 @@ def note(pool: MemoryPool, account: Account) -> None:
 
 def keep_under_cap(pool: MemoryPool, account: Account) -> None:
     """Empty the pool's cache if it does not fit under `devmem run --limit`."""
-    if pool.managed_bytes - pool.active_bytes > account.room_under_cap():
+    if pool.managed_bytes - pool.active_bytes > account.room_under_run_limit():
         pool.free_held()
 
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 T_co = TypeVar("T_co", bound=np.generic, covariant=True)
 
 
-class AsyncCopy(releases.Hold):
+class AsyncCopy(releases.Release):
     """Holds `ends` until a copy on `queue` is done.
 
     `allocation` is the buffer that it copies to or from. Later work on that is put behind it.
@@ -37,8 +37,8 @@ class AsyncCopy(releases.Hold):
 
     def start(self, enqueue: Callable[[], Event | None]) -> None:
         """`enqueue` queues the copy. If it gives no event, one is recorded after it."""
-        releases.release_some()
-        # The hold comes first. After an error or Ctrl-C, nobody knows whether the copy was queued.
+        releases.catch_up_now_and_then()
+        # It joins the list first. After an error or Ctrl-C, nobody knows whether the copy was queued.
         try:
             releases.add(self)
             if self._allocation is not None:
@@ -46,7 +46,7 @@ class AsyncCopy(releases.Hold):
             assert self._queue is not None
             self._event = enqueue() or self._queue.record_after_use()
         except BaseException:
-            with suppress(Exception):  # If this fails too, the next look at the hold tries again.
+            with suppress(Exception):  # If this fails too, the next poll tries again.
                 self._end()
             raise
         finally:
@@ -72,7 +72,7 @@ class AsyncCopy(releases.Hold):
         if (event := self._end()) is not None:
             event.synchronize()
         self._land()
-        releases.release(self)
+        releases.remove(self)
 
     def _land(self) -> None:
         self._ends = self._allocation = self._queue = self._event = None
@@ -84,7 +84,7 @@ class AsyncCopy(releases.Hold):
 
     def hold_back(self, queue: Waitable) -> None:
         """Make later work on `queue` wait for this copy, and for nothing else on the copy's queue."""
-        if (queue is self._queue and queue.in_order) or not self._started or releases.release(self):
+        if (queue is self._queue and queue.in_order) or not self._started or releases.poll(self):
             return
         if queue.may_be_destroyed():
             self.wait()
@@ -127,7 +127,7 @@ class Transfer(Generic[T_co]):
     def done(self) -> bool:
         """Whether the copy has finished. Asking never waits for the device."""
         ledger.check_fork()
-        return releases.release(self._copy)
+        return releases.poll(self._copy)
 
     def wait(self) -> NDArray[T_co]:
         """Wait for the copy, and return the host array."""

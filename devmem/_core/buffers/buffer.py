@@ -14,6 +14,7 @@ from ..backend import DeviceArray
 from ..errors import OutOfMemoryError
 from ..ledger import ledger
 from ..ordering import queue_uses
+from ..pools.pinned import stage
 from ..sizes import device_dtype
 from . import device_arrays, transfers
 from .async_copies import AsyncCopy, Transfer, follow_transfers, follow_transfers_everywhere
@@ -25,9 +26,9 @@ if TYPE_CHECKING:
 
     from ..._native.allocation import RevocableHandle
     from ..backend import Region
-    from ..contexts.context import Context, ContextPool
+    from ..contexts.context import Context
     from ..ordering.queues import Queue
-    from ..pools.refill import CachingPool
+    from ..pools.policy import DevicePool
     from ..sizes import Shape
     from .host_buffer import HostBuffer
 
@@ -48,7 +49,7 @@ class Buffer(BufferBase, Generic[T_co]):
 
     __slots__ = ()
 
-    _pool: ContextPool
+    _pool: DevicePool
 
     def __init__(self) -> None:
         raise TypeError("a Buffer is made by devmem.alloc(), zeros() or to_device().")
@@ -72,7 +73,8 @@ class Buffer(BufferBase, Generic[T_co]):
     @property
     def context(self) -> Context:
         """The context that the memory is in."""
-        return self._pool.context
+        context: Context = self._pool.owner
+        return context
 
     @property
     def queue(self) -> Any:
@@ -88,7 +90,7 @@ class Buffer(BufferBase, Generic[T_co]):
         data = BufferBase._data
 
     def _any_data(self) -> Any:
-        return self._pool.device.data(self._expose().get(), self._offset, self.nbytes)
+        return self._handed_out(self._pool.source.data(self._expose().get(), self._offset, self.nbytes))
 
     @property
     def array(self) -> Any:
@@ -98,13 +100,18 @@ class Buffer(BufferBase, Generic[T_co]):
         buffer is dropped while open, the array takes the memory over.
         """
         memory, pool = self._expose(), self._pool
-        return pool.device.array(
-            memory, self._offset, self.shape, self.dtype, pool.allocator(self._allocation.queue)
-        )
+        allocator = pool.owner._allocator(pool, self._allocation.queue)
+        return self._handed_out(pool.source.array(memory, self._offset, self.shape, self.dtype, allocator))
+
+    def _handed_out(self, handle: Any) -> Any:
+        """On CUDA, streams that become current from now on must wait for the work so far."""
+        if (current_queues := self._pool.source.current_queues) is not None:
+            current_queues.hand_out(self._allocation)
+        return handle
 
     def _expose(self) -> RevocableHandle:
         """Get ready for work that the program queues by itself: on CUDA, on the current stream."""
-        memory, allocation, device = self._handle(), self._allocation, self._pool.device
+        memory, allocation, device = self._handle(), self._allocation, self._pool.source
         allocation.exposed |= not device.is_observed
         if allocation.guards is not None:
             allocation.guards.taken_at = ledger.sites.caller()
@@ -120,7 +127,7 @@ class Buffer(BufferBase, Generic[T_co]):
 
     def _ready(self, queue: Any = None) -> Region:
         """Its bytes, and a queue that is behind all work on them and behind CuPy's current stream."""
-        device = self._pool.device
+        device = self._pool.source
         region = transfers.ready(self, device, None if queue is None else device.queue(queue))
         transfers.before_work(region, device)
         return region
@@ -204,7 +211,7 @@ class Buffer(BufferBase, Generic[T_co]):
         array = host_array(host, "host", self.shape, self.dtype, written=False, direct=True)
         target = self._ready(queue)
         running = transfers.start_upload(target, as_bytes(np.asarray(array)), self._stage)
-        transfers.after_transfer(target, self._pool.device, has_own_queue=queue is not None)
+        transfers.after_transfer(target, self._pool.source, has_own_queue=queue is not None)
         return Transfer._over(running, array)
 
     def get_async(
@@ -219,11 +226,11 @@ class Buffer(BufferBase, Generic[T_co]):
         array = host_array(given, "out", self.shape, self.dtype, written=True, direct=True)
         source = self._ready(queue)
         running = transfers.start_download(source, as_bytes(np.asarray(array)), self._stage)
-        transfers.after_transfer(source, self._pool.device, has_own_queue=queue is not None)
+        transfers.after_transfer(source, self._pool.source, has_own_queue=queue is not None)
         return Transfer._over(running, array)
 
     def _stage(self, nbytes: int) -> NDArray[np.uint8]:
-        return self.context._pinned_pool().stage(nbytes)
+        return stage(self.context._pinned_pool(), nbytes)
 
     def _row_range(self, start: int, stop: int | None) -> tuple[int, tuple[int, ...]]:
         """The byte offset and the shape of a range of rows."""
@@ -242,8 +249,8 @@ class Buffer(BufferBase, Generic[T_co]):
         if item.ndim:
             raise ValueError(f"fill() takes one value, not shape {item.shape}. Use set() for an array.")
         target = self._ready()
-        transfers.fill(target, item.tobytes(), self._pool.device.max_pattern)
-        transfers.after_work(target, self._pool.device)
+        transfers.fill(target, item.tobytes(), self._pool.source.max_pattern)
+        transfers.after_work(target, self._pool.source)
 
     def copy_from(self, other: Any) -> None:
         """Copy a buffer, a CuPy or PyOpenCL array or a DLPack producer, from any device or back end.
@@ -281,9 +288,9 @@ class Buffer(BufferBase, Generic[T_co]):
 
             def enqueue() -> None:
                 transfers.copy(target, source.region, scratch)
-                transfers.after_work(target, self._pool.device)
+                transfers.after_work(target, self._pool.source)
                 if isinstance(owner, Buffer):
-                    transfers.after_work(source.region, owner._pool.device)
+                    transfers.after_work(source.region, owner._pool.source)
 
             if source.region.allocation is not None or target.queue.is_capturing():
                 enqueue()
@@ -302,20 +309,20 @@ class Buffer(BufferBase, Generic[T_co]):
         never made current. Raises `ValueError` for a queue that cannot reach this memory.
         """
         self._check_open()
-        other = self._pool.device.queue(queue)
+        other = self._pool.source.queue(queue)
         self._allocation.exposed |= other.is_observed
         queue_uses.use(self._allocation, other)
         follow_transfers(self._allocation, other)
-        self._pool.follow_seen_work(self._allocation, other)
+        queue_uses.follow_seen_work(self._allocation, other)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         self._check_open()
-        return self._pool.device.dlpack_device()
+        return self._pool.source.dlpack_device()
 
     def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
         self.__dlpack_device__()
         array = self.array
-        consumer = self._pool.device.dlpack_queue(stream)
+        consumer = self._pool.source.dlpack_queue(stream)
         if consumer is not None:
             self._allocation.note_switches()
             queue_uses.use(self._allocation, consumer)
@@ -335,7 +342,7 @@ class Buffer(BufferBase, Generic[T_co]):
     def __repr__(self) -> str:
         label = f" {self.label!r}" if self.label else ""
         state = f"{'closed ' if self.closed else ''}Buffer{' view' if self._is_view else ''}"
-        where = f"on {self._pool.account.id} from {self._allocation.site}"
+        where = f"on {self._pool.policy.account.id} from {self._allocation.site}"
         return f"<{state}{label} {self.dtype} {self.shape} {where}>"
 
 
@@ -351,16 +358,16 @@ def _first_queue(new: Buffer[Any]) -> Queue | None:
 
     Making a plain buffer waits for no queue. Unless the program named one, this must not either.
     """
-    return new._pool.device.bypass_queue() if new._allocation.queue is None else None
+    return new._pool.source.bypass_queue() if new._allocation.queue is None else None
 
 
-def make_zeros(pool: CachingPool, shape: Any, dtype: Any, queue: Any, label: str | None) -> Buffer[Any]:
+def make_zeros(pool: DevicePool, shape: Any, dtype: Any, queue: Any, label: str | None) -> Buffer[Any]:
     buffer: Buffer[Any] = new_buffer(Buffer, pool, shape, dtype, queue, label)
     try:
         bypass = _first_queue(buffer)
-        transfers.fill(transfers.ready(buffer, buffer._pool.device, bypass), b"\0", 1)
+        transfers.fill(transfers.ready(buffer, buffer._pool.source, bypass), b"\0", 1)
         if bypass is not None:
-            pool.follow_seen_work(buffer._allocation, queue_uses.own_queue(buffer._allocation))
+            queue_uses.follow_seen_work(buffer._allocation, queue_uses.own_queue(buffer._allocation))
     except BaseException:
         buffer.close()
         raise
@@ -380,13 +387,13 @@ def _converted(host: Any, dtype: DTypeLike | None) -> DeviceArray | NDArray[Any]
 
 
 def make_copy(
-    pool: CachingPool, host: Any, dtype: DTypeLike | None, queue: Any, label: str | None
+    pool: DevicePool, host: Any, dtype: DTypeLike | None, queue: Any, label: str | None
 ) -> Buffer[Any]:
     source = host if dtype is None and is_plain(host) else _converted(host, dtype)
     buffer: Buffer[Any] = new_buffer(Buffer, pool, source.shape, source.dtype, queue, label)
     try:
         if isinstance(source, np.ndarray) and (bypass := _first_queue(buffer)) is not None:
-            target = transfers.ready(buffer, buffer._pool.device, bypass)
+            target = transfers.ready(buffer, buffer._pool.source, bypass)
             transfers.upload(target, 0, as_bytes(np.asarray(source, order="C")))
         else:
             buffer._copy(source, host)

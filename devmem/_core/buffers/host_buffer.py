@@ -39,7 +39,7 @@ class HostBuffer(BufferBase, Generic[T_co]):
     def array(self) -> NDArray[T_co]:
         """A NumPy array over the memory. It and its views keep the memory, also after close."""
         block = self._handle().get()
-        return np.ndarray(self.shape, self.dtype, None if block is None else self._pool.lend(block))
+        return np.ndarray(self.shape, self.dtype, None if block is None else self._pool.source.lend(block))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(self.array, dtype) if copy else np.asarray(self.array, dtype)

@@ -14,13 +14,13 @@ if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
 
     from ..buffers.buffer import T
-    from ..pools.refill import CachingPool
+    from ..pools.policy import DevicePool
     from ..sizes import Shape
 
 
 class Allocating(ABC):
     @abstractmethod
-    def _open_pool(self) -> CachingPool:
+    def _open_pool(self) -> DevicePool:
         """Where this allocates. If it is closed, that pool refuses."""
 
     @overload

@@ -9,17 +9,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeAlias, Ty
 
 import numpy as np
 
-from ..._native.allocator import Allocator
+from ..._native.allocation import Allocator
 from ..._native.buffer import new_buffer
+from ..._native.current import note_entry
 from ..._native.interrupts import PendingExit, finishing
-from ..._native.routes import note_entry
 from .. import log
 from ..buffers.host_buffer import HostBuffer
 from ..errors import ReleasedError
 from ..ledger import ledger
 from ..ordering import releases
-from ..pools.pinned import PinnedPool
-from ..pools.refill import CachingPool
+from ..pools import trimming
+from ..pools.pinned import new_pinned_pool
+from ..pools.policy import new_pool
 from ..pools.splitting import Splitting
 from ..pools.whole import WholeBuffers
 from ..sanitizer import damage
@@ -33,13 +34,15 @@ if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
     from ..backend import Device, DeviceInfo
+    from ..pools.pinned import PinnedPool
+    from ..pools.policy import CachingPool, DevicePool
     from ..sizes import Shape, Size
     from .pool import Pool
 
 
 T = TypeVar("T", bound=np.generic)
-P = TypeVar("P", bound=CachingPool)
-PublicPool: TypeAlias = "Callable[[ContextPool], Pool]"  # Gives a default pool its public face.
+P = TypeVar("P", bound="CachingPool")
+PublicPool: TypeAlias = "Callable[[DevicePool], Pool]"  # Gives a default pool its public face.
 
 
 class ContextOwner(Protocol):
@@ -52,48 +55,30 @@ class ContextOwner(Protocol):
     def forget(self, closed: Context) -> None: ...
 
 
-class ContextPool(CachingPool):
-    """The inside of a `Pool`. Buffers keep only this alive, so that a dropped `Pool` is noticed."""
-
-    def __init__(self, context: Context, limit: int, *, is_default: bool) -> None:
-        strategy = WholeBuffers() if context._device.keeps_buffers_whole else Splitting()
-        super().__init__(context._device, context._account, strategy, limit)
-        self.context = context
-        self.device = context._device
-        self.is_default = is_default
-        self.entries: set[int] = set()  # The id of each running `with pool:` block's `Entry`, in any thread.
-
-    def allocator(self, queue: Any) -> Allocator:
-        """An allocator that is ordered on the library's `queue`, or on the default one if that is None."""
-        context = self.context
-        context._check_open()
-        origin = self.device.origin(self.device.queue(queue))
-        return Allocator(self, queue, lambda: context._successor(origin), self.device.allocator_error)
-
-
 class Entry(NamedTuple):
     """One ``with`` block of a pool or context."""
 
-    pool: ContextPool  # Where it allocates, until that closes.
+    pool: DevicePool  # Where it allocates, until that closes.
     block: object  # The `Pool` or `Context` itself.
     device_switch: PendingExit  # Keeps the library's current device in step.
     origin: Any  # The argument for `context()` that stands for the same place after `release_all()`.
+    running: set[int] | None  # As `Pool._running`. None for a context, whose pool is a default one.
 
 
 # The blocks that this thread or task is in, innermost last.
 entered: ContextVar[tuple[Entry, ...]] = ContextVar("devmem_entered", default=())
 
 
-def enter(block: object, pool: ContextPool) -> None:
-    pool.context._check_open()
-    pool.check_open()
-    device = pool.device
+def enter(block: object, pool: DevicePool, running: set[int] | None) -> None:
+    pool.owner._check_open()
+    trimming.check_open(pool)
+    device = pool.source
     origin = device.queue().handle if device.adopted else device.info.id
-    entry, before = Entry(pool, block, PendingExit(), origin), entered.get()
+    entry, before = Entry(pool, block, PendingExit(), origin, running), entered.get()
     try:
         entry.device_switch.enter(device.activate())
-        if block is not pool.context:
-            pool.entries.add(id(entry))
+        if running is not None:
+            running.add(id(entry))
         note_entry()
         entered.set((*before, entry))
     except BaseException as error:
@@ -120,7 +105,8 @@ def _end(entry: Entry, rest: tuple[Entry, ...], error: object) -> None:
         if error is None:  # A broken driver must not hide the error that broke it.
             raise
     finally:
-        entry.pool.entries.discard(id(entry))
+        if entry.running is not None:
+            entry.running.discard(id(entry))
         entered.set(rest)
 
 
@@ -156,19 +142,20 @@ class Context(Allocating):
         limit = os.environ.get("DEVMEM_LIMIT", "").strip() or None
         return self._owner.public_pool(self._new_pool(limit, is_default=True))
 
-    def _new_pool(self, limit: Size | None, *, is_default: bool) -> ContextPool:
+    def _new_pool(self, limit: Size | None, *, is_default: bool) -> DevicePool:
         self._check_open()
         nbytes = read_limit(limit, "DEVMEM_LIMIT" if is_default else "limit", self._account.capacity)
-        return self._own(ContextPool(self, nbytes, is_default=is_default))
+        strategy = WholeBuffers() if self._device.keeps_buffers_whole else Splitting()
+        return self._own(new_pool(self._device, self._account, strategy, nbytes, owner=self))
 
     def _new_pinned_pool(self, *, pooling: bool) -> PinnedPool:
         self._check_open()
-        return self._own(PinnedPool(self._device, pooling=pooling))
+        return self._own(new_pinned_pool(self._device, pooling=pooling))
 
     def _own(self, pool: P) -> P:
         self._pools[id(pool)] = pool
         if self._closed:  # By another thread, which may have missed this pool.
-            pool.close()
+            trimming.close(pool)
         return pool
 
     def _pinned_pool(self) -> PinnedPool:
@@ -185,11 +172,17 @@ class Context(Allocating):
                 f"this context on {self.device.id} is closed. devmem.context() makes a new one."
             )
 
-    def _open_pool(self) -> ContextPool:
+    def _open_pool(self) -> DevicePool:
         pool = self._pool._inner
         return self.pool._inner if pool.closed else pool
 
-    def _successor(self, origin: Any) -> ContextPool:
+    def _allocator(self, pool: DevicePool, queue: Any) -> Allocator:
+        """One of a pool's, which is ordered on the library's `queue`, or on the default one for None."""
+        self._check_open()
+        origin = self._device.origin(self._device.queue(queue))
+        return Allocator(pool, queue, lambda: self._successor(origin), self._device.allocator_error)
+
+    def _successor(self, origin: Any) -> DevicePool:
         """The pool that serves an allocator whose own has closed, or is not on the current device."""
         device = self._device
         if self._closed or (device.current_index and device.current_index() != device.index):
@@ -247,14 +240,14 @@ class Context(Allocating):
     ) -> HostBuffer[Any]:
         """As `devmem.pinned`, for this context."""
         pool = self._pinned_pool()
-        pool.refuse_in_capture(pool.find_free_list(None))
+        pool.policy.refuse_in_capture(pool, pool.policy.find_free_list(pool, None))
         return new_buffer(HostBuffer, pool, shape, dtype, None, label)
 
     def synchronize(self) -> None:
         """Wait for the work on every queue that has used devmem's memory; on CUDA, for the whole device."""
         self._check_open()
         self._device.synchronize()
-        releases.release_ended()
+        releases.catch_up()
 
     def close(self) -> None:
         """Finish queued work, and close every buffer and pool here. Closing twice does nothing.
@@ -270,20 +263,20 @@ class Context(Allocating):
         self._closed = True
         self._owner.forget(self)
         for pool in live_values(self._pools):
-            pool.close()
+            trimming.close(pool)
         if self._device.handle is None:
             return None
         try:
             self._device.synchronize()
         except Exception as error:
             log.warning("could not finish the work on %s: %s", self.device.id, error)
-        releases.release_ended()
-        self._account.pending_frees.outstanding()
+        releases.catch_up()
+        trimming.leaving(self._account)  # It frees what a graph capture had put off.
         self._account.contexts.pop(id(self), None)
         return self._device.close()
 
     def __enter__(self) -> Self:
-        enter(self, self._open_pool())
+        enter(self, self._open_pool(), None)
         return self
 
     @finishing

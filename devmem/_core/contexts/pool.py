@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from ..._native.interrupts import finishing
 from ..ledger import ledger
-from ..pools.refill import trim_pools
+from ..pools import trimming
+from ..pools.policy import set_limit
 from ..sanitizer import damage
 from ..sizes import read_limit
 from .allocating import Allocating
@@ -17,8 +18,9 @@ from .registry import Registry
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from ..pools.policy import DevicePool
     from ..sizes import Size
-    from .context import Context, ContextPool
+    from .context import Context
 
 
 class Pool(Allocating):
@@ -30,17 +32,21 @@ class Pool(Allocating):
     """
 
     def __init__(self, context: Context | None = None, *, limit: Size | None = None) -> None:
+        # Buffers keep only the inner pool alive, so that a dropped `Pool` is noticed.
         self._inner = registry.context(context)._new_pool(limit, is_default=False)
+        # The id of the `Entry` of each running `with` block, in any thread. None for a default pool, which
+        # does not close when they end.
+        self._running: set[int] | None = set()
         # Nobody can allocate from a dropped pool, so what it caches would be lost.
-        weakref.finalize(self, self._inner.stop_caching).atexit = False
+        weakref.finalize(self, trimming.stop_caching, self._inner).atexit = False
 
     @classmethod
-    def _over(cls, inner: ContextPool) -> Self:
+    def _over(cls, inner: DevicePool) -> Self:
         pool = cls.__new__(cls)
-        pool._inner = inner
+        pool._inner, pool._running = inner, None
         return pool
 
-    def _open_pool(self) -> ContextPool:
+    def _open_pool(self) -> DevicePool:
         return self._inner
 
     @property
@@ -55,8 +61,8 @@ class Pool(Allocating):
     @limit.setter
     def limit(self, limit: Size | None) -> None:
         inner = self._inner
-        inner.check_open()
-        inner.set_limit(read_limit(limit, "limit", inner.account.capacity))
+        trimming.check_open(inner)
+        set_limit(inner, read_limit(limit, "limit", inner.policy.account.capacity))
         if inner.reserved > inner.limit:
             self.trim()
 
@@ -72,24 +78,26 @@ class Pool(Allocating):
         The arrays own their memory and never count as leaked. For another device, or once the pool
         has closed, the default pool serves. Its `OutOfMemoryError` is also the library's own.
         """
-        return self._inner.allocator(None)
+        context: Context = self._inner.owner
+        return context._allocator(self._inner, None)
 
     def trim(self) -> int:
         """Give every idle segment back to the driver, and return their bytes."""
-        return trim_pools([self._inner])
+        return trimming.trim_pools([self._inner])
 
     def close(self) -> None:
         """Close the pool's buffers and give its memory back. Closing twice does nothing.
 
         Memory under a handle or a library's array is retained, and goes back when that goes.
         """
-        self._inner.close()
+        trimming.close(self._inner)
         if not ledger.forked:
-            self._inner.wait_for_frees()
-            damage.raise_any(damage.unraised(self._inner.account) if self._inner.quarantine else ())
+            policy = self._inner.policy
+            trimming.wait_for_driver(policy.account)
+            damage.raise_any(damage.unraised(policy.account) if policy.quarantine else ())
 
     def __enter__(self) -> Self:
-        enter(self, self._inner)
+        enter(self, self._inner, self._running)
         return self
 
     @finishing
@@ -97,17 +105,17 @@ class Pool(Allocating):
         try:
             self._leave(kind, error, traceback)
         finally:
-            if not self._inner.entries and not self._inner.is_default:
+            if self._running is not None and not self._running:
                 self.close()
 
     @finishing
     def _leave(self, kind: object, error: object, traceback: object) -> None:
         """Stop being current, and stay open."""
-        if not leave(self, error) and self._inner.entries:
-            self._inner.entries.pop()
+        if not leave(self, error) and self._running:
+            self._running.pop()
 
     def __repr__(self) -> str:
-        return f"<{'closed ' if self.closed else ''}Pool on {self._inner.account.id}>"
+        return f"<{'closed ' if self.closed else ''}Pool on {self._inner.policy.account.id}>"
 
 
 # A `Pool` asks the registry for its context, and each context that the registry opens needs a `Pool`.

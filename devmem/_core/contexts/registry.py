@@ -9,21 +9,22 @@ import threading
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
 
-from ..._native.routes import Routes
+from ..._native.current import Routes
 from .. import loader
 from ..backend import DeviceInfo
 from ..errors import NoDeviceError
 from ..ledger import ledger
 from ..ordering import releases
 from ..pools import leaks
-from ..pools.refill import caching_pools, trim_pools
+from ..pools.trimming import trim_pools
 from ..sanitizer.switch import sanitize_setting
 from .context import Context, entered
 
 if TYPE_CHECKING:
     from collections.abc import Hashable
 
-    from .context import ContextPool, Entry, PublicPool
+    from ..pools.policy import DevicePool
+    from .context import Entry, PublicPool
 
 _NAME = re.compile(rf"({'|'.join(loader.LIBRARIES)})(?:\s*:\s*(\d{{1,9}}))?")
 
@@ -58,7 +59,7 @@ class Registry:
         if device is not None:
             return self._adopt(device)
         if stack := entered.get():
-            current = stack[-1].pool.context
+            current: Context = stack[-1].pool.owner
             return self.context(stack[-1].origin) if current.closed else current
         return self._default()
 
@@ -146,7 +147,7 @@ class Registry:
         if device.adopted:
             trim_pools(
                 pool
-                for pool in caching_pools()
+                for pool in ledger.pools()
                 if pool.reserved and pool.source.native_key == device.native_key
             )
         opened = self._contexts[name, key] = Context._over(device, self)
@@ -156,27 +157,25 @@ class Registry:
         self.routes.clear()  # A queue that another context served may now have its own.
         return opened
 
-    def _search_pool(self, queue: Any) -> ContextPool:
+    def _search_pool(self, queue: Any) -> DevicePool:
         """Where `alloc` takes memory: the innermost pool or context, unless `queue` belongs to another."""
         if stack := entered.get():
             pool = self._pool_of(stack[-1])
-            if queue is None or pool.device.owns(queue):
+            if queue is None or pool.source.owns(queue):
                 return pool
         return (self._default() if queue is None else self._context_of(queue))._open_pool()
 
-    def pool_in(self, native: Any) -> ContextPool:
+    def pool_in(self, native: Any) -> DevicePool:
         """As `alloc` chooses a pool, for memory that must be in this OpenCL context."""
         if (stack := entered.get()) and stack[-1].pool.source.native_key == native.int_ptr:
             return self._pool_of(stack[-1])
         known = [each for each in self.open_contexts() if each._device.native_key == native.int_ptr]
         return (known[0] if known else self.context(native))._open_pool()
 
-    def _pool_of(self, entry: Entry) -> ContextPool:
+    def _pool_of(self, entry: Entry) -> DevicePool:
         # A pool that closed during its own `with` block is returned, and refuses: another would escape
         # its limit. But a task may outlive the block that it was started in, and then gets the default pool.
-        pool = entry.pool
-        has_successor = pool.closed and (pool.is_default or not pool.entries)
-        return self.context()._open_pool() if has_successor else pool
+        return self.context()._open_pool() if entry.pool.closed and not entry.running else entry.pool
 
     def _context_of(self, queue: Any) -> Context:
         ledger.check_fork()
@@ -195,7 +194,7 @@ class Registry:
         if ledger.forked:
             # The child's exit must not run the destructors of the parent's native objects.
             ctypes.pythonapi.Py_IncRef(
-                ctypes.py_object((self.open_contexts(), ledger.pools(), releases.active))
+                ctypes.py_object((self.open_contexts(), ledger.pools(), releases.waiting))
             )
 
 

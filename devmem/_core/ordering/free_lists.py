@@ -5,9 +5,15 @@ from __future__ import annotations
 import time
 from collections import deque
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from ..._native.block_pool import FreeList
 from .queues import Fence, Waitable, all_done
+
+if TYPE_CHECKING:
+    from ..._native.block_pool import BlockPool
+
+_PENDING_POLLED = 16
 
 
 class Mark:
@@ -64,3 +70,21 @@ class QueueFreeList(FreeList):
                 self._passed = max(self._passed, oldest.stamp)
                 self._marks.remove(oldest)
         return self._passed
+
+
+def poll(
+    pool: BlockPool[QueueFreeList], own: QueueFreeList | None, *, thorough: bool = False
+) -> list[QueueFreeList]:
+    """Make ready the blocks of every list but `own` whose work is done. Returns the lists that it polled."""
+    polled = [each for each in pool.reusable_free_lists() if each is not own]
+    polled += pool.pending_free_lists(-1 if thorough else _PENDING_POLLED)
+    for each in polled:
+        pool.flush(each)
+        each.mark()
+        pool.advance(each, each.passed())
+    return polled
+
+
+def fences_of(free_lists: list[QueueFreeList]) -> list[Fence]:
+    """Once these pass, no work is left on the blocks that are in the lists now."""
+    return [fence for each in dict.fromkeys(free_lists) for fence in each.mark().fences]

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
     from ..._native.allocation import Allocation
     from .free_lists import QueueFreeList
-    from .queues import Queue, Waitable
+    from .queues import Fence, Queue, Waitable
 
 _FEW_QUEUES = 16
 
@@ -69,7 +69,21 @@ def follow_others(allocation: Allocation, queue: Waitable) -> None:
     _keep_only(allocation, now, kept)
 
 
-def drop_finished_queues(allocation: Allocation) -> None:
+def seen_work(allocation: Allocation) -> list[Fence]:
+    """The unfinished commands on an allocation's block, where devmem sees them."""
+    segment = allocation.segment
+    return [] if segment is None else allocation.pool.source.work_on(segment.memory)
+
+
+def follow_seen_work(allocation: Allocation, queue: Waitable) -> None:
+    """Put `queue` behind those commands, for code that devmem cannot see."""
+    for fence in seen_work(allocation):
+        queue.wait(fence.event())
+
+
+def forget_finished_work(allocation: Allocation) -> None:
+    """So that a long-lived buffer keeps no queue that the program has dropped."""
+    seen_work(allocation)  # Looking at the work forgets what is done.
     now = queues_of(allocation)
     if now is not None:
         _keep_only(allocation, now, [each for each in now.others if not each.is_finished()])

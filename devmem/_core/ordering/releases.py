@@ -1,8 +1,8 @@
-"""Keeps memory that is in use by something whose end devmem is not told of.
+"""The one list of releases that wait for something whose end devmem is not told of.
 
-A transfer in flight is such a thing, and so is a CUDA graph. Each hold is asked whether it is over whenever
-the answer matters: before a pool grows, and for a trim or a snapshot. At those moments the `collectors` run
-too.
+A copy that is still running keeps both its ends. A CUDA graph keeps the buffers that it may use. A segment
+that a pool gives back stays with the driver until the work on it ends. Each is a `Release`, and is asked
+whether it is over whenever the answer matters: before a pool grows, and for a trim or a snapshot.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _FEW = 8
 
 
-class Hold(ABC):
+class Release(ABC):
     """It keeps its memory by referring to it."""
 
     @abstractmethod
@@ -28,50 +28,54 @@ class Hold(ABC):
         """It never raises, and never waits for the device."""
 
     def hurry(self) -> None:  # noqa: B027
-        """Memory is short: wait for the end, if that would free any."""
+        """Memory is short: wait for the end, if that would free an allocation."""
 
     def holder_of(self, allocation: Allocation) -> str | None:
         """How a report names it, if it keeps this allocation."""
         return None
 
 
-active: dict[Hold, None] = {}
+waiting: dict[Release, None] = {}  # Oldest first.
 # Each brings the books up to date with what has happened outside Python, such as a C library's release.
 collectors: list[Callable[[], None]] = []
 
 
-def add(hold: Hold) -> None:
-    active[hold] = None
+def add(release: Release) -> None:
+    waiting[release] = None
 
 
-def release(hold: Hold) -> bool:
-    """Let go of a hold if it is over, and say whether it was."""
-    is_over = hold.is_over()
+def remove(release: Release) -> None:
+    waiting.pop(release, None)
+
+
+def poll(release: Release) -> bool:
+    """Let go of it if it is over, and say whether it was."""
+    is_over = release.is_over()
     if is_over:
-        active.pop(hold, None)
+        remove(release)
     return is_over
 
 
-def release_some() -> None:
-    """Keep finished holds from piling up. With many, it polls them only when their number doubles."""
-    if len(active) <= _FEW or len(active).bit_count() == 1:
-        release_ended()
-
-
-def release_ended() -> None:
-    """Let go of the holds that are over."""
+def catch_up() -> None:
+    """Let go of all that are over, and run the `collectors`."""
     if not ledger.forked:
-        for hold in list(active):
-            release(hold)
+        for release in list(waiting):
+            poll(release)
         for collect in collectors:
             collect()
 
 
+def catch_up_now_and_then() -> None:
+    """Keep finished ones from piling up. With many, it polls them only when their number doubles."""
+    if len(waiting) <= _FEW or len(waiting).bit_count() == 1:
+        catch_up()
+
+
 def holder_of(allocation: Allocation) -> str | None:
-    return next(filter(None, (hold.holder_of(allocation) for hold in list(active))), None)
+    return next(filter(None, (each.holder_of(allocation) for each in list(waiting))), None)
 
 
 def hurry_all() -> None:
-    for hold in list(active):
-        hold.hurry()
-    release_ended()
+    for release in list(waiting):
+        release.hurry()
+    catch_up()

@@ -1,1 +1,1 @@
-"""The two ways to cache memory: segments that are split, and buffers that stay whole."""
+"""The policy of a pool. The mechanism is `NativePool`, which calls `policy.py` for every decision."""

@@ -123,7 +123,7 @@ def log_reclaimed() -> None:
 def log_held(moment: str) -> None:
     """One entry for each line and each way in which it holds memory, the largest first."""
     log_reclaimed()
-    releases.release_ended()
+    releases.catch_up()
     groups: dict[tuple[str, State], list[Allocation]] = {}
     for allocation in ledger.allocations():
         groups.setdefault((str(allocation.site), allocation.state), []).append(allocation)

@@ -10,25 +10,17 @@ from ..ledger import Limit, ledger
 from ..units import format_bytes, plural
 
 if TYPE_CHECKING:
-    from ..._native.allocation import Allocation, NativePool
+    from ..._native.allocation import Allocation
     from ..._native.block_pool import Segment
-    from ..backend import MemorySource
     from ..ledger import Account, Line
-    from ..ordering.free_lists import QueueFreeList
+    from .policy import CachingPool
 
 _LINES_SHOWN = 5
 
 
-def explain_shortage(
-    pool: NativePool[QueueFreeList],
-    account: Account,
-    source: MemorySource,
-    nbytes: int,
-    largest: int,
-    *,
-    over_limit: bool,
-) -> str:
+def explain_shortage(pool: CachingPool, nbytes: int, largest: int, *, over_limit: bool) -> str:
     """`largest` is the device's largest allocation. `over_limit` says that the pool's own limit refused."""
+    account, source = pool.policy.account, pool.source
     capacity = format_bytes(account.capacity)
     advice = "Close buffers you no longer need, or call devmem.why() to see what holds them."
     can_never_fit = nbytes > min(pool.limit if over_limit else account.capacity, largest)
@@ -54,22 +46,22 @@ def explain_shortage(
         is_fragmented = account.in_use + nbytes <= account.capacity < account.reserved + nbytes
         is_fragmented |= account.reserved - account.in_use >= nbytes
     head = f"cannot allocate {format_bytes(nbytes)} on {account.id}: {reason}."
-    pinned = _pinned(allocations) if is_fragmented and not can_never_fit else []
+    fragments = _fragments(allocations) if is_fragmented and not can_never_fit else []
     libraries = [
         f"{each.library} holds {format_bytes(each.in_use)} and caches {format_bytes(each.cached)}."
         for each in ([] if over_limit else source.library_pools())
         if each.device_id == account.id
     ]
-    return "\n".join([head, *_largest_holders(rows), *libraries, *pinned, advice])
+    return "\n".join([head, *_largest_holders(rows), *libraries, *fragments, advice])
 
 
-def limit_of(pool: NativePool[QueueFreeList]) -> Limit:
+def limit_of(pool: CachingPool) -> Limit:
     guard_bytes = sum(each.extent - each.nbytes for each in pool.allocations())
     return Limit("Pool.limit or DEVMEM_LIMIT", pool.limit, pool.in_use - guard_bytes)
 
 
-def explain_cap(account: Account, nbytes: int) -> str:
-    in_use, cap = format_bytes(account.in_use + account.external), format_bytes(account.cap)
+def explain_run_limit(account: Account, nbytes: int) -> str:
+    in_use, cap = format_bytes(account.in_use + account.external), format_bytes(account.run_limit)
     return "\n".join([
         f"cannot allocate {format_bytes(nbytes)} on {account.id}: {in_use} of the {cap} limit is in use.",
         *_largest_holders(_device_rows(account)),
@@ -109,15 +101,15 @@ def free_beside(allocations: list[Allocation]) -> tuple[int, Counter[Line]]:
     return total, by_line
 
 
-def _pinned(allocations: list[Allocation]) -> list[str]:
+def _fragments(allocations: list[Allocation]) -> list[str]:
     total, by_line = free_beside(allocations)
     if not total:
         return []
     return [
-        f"Another {format_bytes(total)} is free but pinned: it lies in smaller pieces, in segments that "
-        "cannot go back to the driver while these lines use a part of them.",
+        f"Another {format_bytes(total)} is free but fragmented: it lies in smaller pieces, in segments "
+        "that cannot go back to the driver while these lines use a part of them.",
         *[
-            f"  {format_bytes(free)} pinned by {describe(*line)}"
+            f"  {format_bytes(free)} kept by {describe(*line)}"
             for line, free in by_line.most_common(_LINES_SHOWN)
             if free
         ],

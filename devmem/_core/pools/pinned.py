@@ -3,27 +3,30 @@
 from __future__ import annotations
 
 import copy
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from ..._native.allocator import Allocator
+from ..._native.allocation import Allocator
 from ..backend import DeviceInfo, MemorySource
 from ..errors import OutOfMemoryError
 from ..ledger import ledger
 from ..ordering import queue_uses
 from ..ordering.queues import Waitable
-from .refill import CachingPool
+from .policy import new_pool
 from .splitting import Splitting
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from ..._native.allocation import Allocation, Keepalive, Loan
+    from ..._native.allocation import Allocation, Keepalive, Loan, NativePool
     from ..._native.block_pool import Segment
     from ..backend import Device
+    from ..ordering.free_lists import QueueFreeList
     from ..ordering.queues import Event, Fence, Queue
-    from .policy import QueuedPool
+    from .policy import CachingPool, Policy
+
+PinnedPool: TypeAlias = "NativePool[QueueFreeList, PinnedSource, Policy]"
 
 _HEADROOM = 1.5
 
@@ -50,7 +53,7 @@ def pinned_allocation(array: NDArray[Any]) -> Allocation | None:
 
 
 class _Host(Waitable):
-    """The host's work is done when its call returns. A transfer in flight holds its block by itself."""
+    """The host's work is done when its call returns. A running copy holds its block by itself."""
 
     done = True
 
@@ -67,7 +70,7 @@ class _Host(Waitable):
         return False
 
 
-class _PinnedSource(MemorySource):
+class PinnedSource(MemorySource):
     def __init__(self, device: Device) -> None:
         import psutil  # Here, as it is slow to import.
 
@@ -107,6 +110,15 @@ class _PinnedSource(MemorySource):
     def keep_for_graphs(self, allocation: Allocation) -> None:
         self._device.keep_for_graphs(allocation)
 
+    def lend(self, block: PinnedBlock) -> NDArray[np.uint8]:
+        """An array for the program, which may give it to a copy on any queue."""
+        if self._device.all_work is not None and block.keepalive is not None:
+            allocation, block = block.keepalive.allocation, copy.copy(block)
+            block.loan = allocation.lend()
+            queue_uses.note(allocation, self._device.all_work)
+            self.keep_for_graphs(allocation)
+        return np.asarray(block)
+
 
 class _NeverGivingBack(Splitting):
     """It never gives a segment back in order to grow, because on CUDA that waits for all queued work.
@@ -116,32 +128,22 @@ class _NeverGivingBack(Splitting):
     """
 
     def make_room(
-        self, pool: QueuedPool, allocation: Allocation, size: int, room: int, pressed: bool
+        self, pool: CachingPool, allocation: Allocation, size: int, room: int, pressed: bool
     ) -> list[Segment] | None:
         return None if pool.take_anywhere(allocation) else []
 
-    def segment_size(self, pool: QueuedPool, size: int) -> int:
+    def segment_size(self, pool: CachingPool, size: int) -> int:
         has_outgrown = self._smallest_large_unit < size and pool.idle_segments(1)
         roomy = int(size * _HEADROOM) // pool.source.alignment * pool.source.alignment if has_outgrown else 0
         return max(super().segment_size(pool, size), min(roomy, pool.source.info.max_alloc_bytes))
 
 
-class PinnedPool(CachingPool):
-    def __init__(self, device: Device, *, pooling: bool) -> None:
-        source = _PinnedSource(device)
-        account = ledger.pinned_account(device.info.id, source.info)
-        super().__init__(source, account, _NeverGivingBack(), source.info.total_bytes, pooling=pooling)
-        self._all_work = device.all_work
+def new_pinned_pool(device: Device, *, pooling: bool) -> PinnedPool:
+    source = PinnedSource(device)
+    account = ledger.pinned_account(device.info.id, source.info)
+    return new_pool(source, account, _NeverGivingBack(), source.info.total_bytes, pooling=pooling)
 
-    def lend(self, block: PinnedBlock) -> NDArray[np.uint8]:
-        """An array for the program, which may give it to a copy on any queue."""
-        if self._all_work is not None and block.keepalive is not None:
-            allocation, block = block.keepalive.allocation, copy.copy(block)
-            block.loan = allocation.lend()
-            queue_uses.note(allocation, self._all_work)
-            self.source.keep_for_graphs(allocation)
-        return np.asarray(block)
 
-    def stage(self, nbytes: int) -> NDArray[np.uint8]:
-        """An array that owns its memory, for a transfer to pass through."""
-        return np.asarray(Allocator(self, None, lambda: self, OutOfMemoryError)(nbytes))
+def stage(pool: PinnedPool, nbytes: int) -> NDArray[np.uint8]:
+    """An array that owns its memory, for a transfer to pass through."""
+    return np.asarray(Allocator(pool, None, lambda: pool, OutOfMemoryError)(nbytes))

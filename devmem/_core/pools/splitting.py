@@ -4,9 +4,9 @@ Requests under 256 KiB share small segments. Larger ones have large segments, so
 keeps a large segment from going back to the driver. When no free block fits, the pool takes one of these:
 
 - **A part of a larger idle segment.** A segment goes back to the driver only when all of it is free, so one
-  long-lived buffer can pin a large segment. Splitting is therefore limited. A request splits a segment that
+  long-lived buffer can keep a large segment. Splitting is therefore limited. A request splits a segment that
   was fetched for up to twice its size. That rises to five times if the segment is in use anyway, and to
-  eight while the pool has not yet outgrown any segment. It never pins more than an eighth of the limit.
+  eight while the pool has not yet outgrown any segment. The rest is never over an eighth of the limit.
 - **A new segment.** It has room for more requests of the same size, if that adds little to the pool.
   On CUDA it takes whole pages of the driver's, unless there is a limit.
   If that would take the pool above its *ceiling*, 1.15 times its peak use, idle segments go back first,
@@ -26,12 +26,12 @@ from .strategy import Strategy
 
 if TYPE_CHECKING:
     from ..._native.allocation import Allocation
-    from .policy import QueuedPool
+    from .policy import CachingPool
 
 _SMALL = 256 << 10
 _MIN_SEGMENT, _MAX_SMALL_SEGMENT = 256 << 10, 2 << 20
 _IDLE_SPLIT_RATIO, _BUSY_SPLIT_RATIO, _EARLY_SPLIT_RATIO = 2, 5, 8
-_PINNED_SHARE = 8
+_SURPLUS_SHARE = 8
 _PAGED_SHARE = 8
 _SLACK = 1.15
 _ALIKE = 1.2  # A segment up to this much larger than one that was given back counts as that one's return.
@@ -42,16 +42,16 @@ class Splitting(Strategy):
         self._returned: deque[int] = deque(maxlen=64)  # The sizes of the last segments that went back.
         self._smallest_large_unit = sizes.MAX_BYTES
 
-    def configure(self, pool: QueuedPool) -> None:
+    def configure(self, pool: CachingPool) -> None:
         pool.small_size, pool.idle_ratio, pool.busy_ratio = _SMALL, _IDLE_SPLIT_RATIO, _BUSY_SPLIT_RATIO
         pool.slack, pool.headroom = _SLACK, 2 * _MIN_SEGMENT
-        pool.max_surplus = min(pool.limit, pool.account.capacity) // _PINNED_SHARE
+        pool.max_surplus = min(pool.limit, pool.policy.account.capacity) // _SURPLUS_SHARE
 
     def reset(self) -> None:
         self._smallest_large_unit = sizes.MAX_BYTES
 
     def make_room(
-        self, pool: QueuedPool, allocation: Allocation, size: int, room: int, pressed: bool
+        self, pool: CachingPool, allocation: Allocation, size: int, room: int, pressed: bool
     ) -> list[Segment] | None:
         is_large, max_unit = size >= _SMALL, size + pool.max_surplus
         # Until the pool has outgrown a segment, nothing says that it will need its large ones whole.
@@ -73,7 +73,7 @@ class Splitting(Strategy):
         self._returned.extend(each.size for each in spare)
         return spare
 
-    def take_any(self, pool: QueuedPool, allocation: Allocation) -> bool:
+    def take_any(self, pool: CachingPool, allocation: Allocation) -> bool:
         return pool.take_anywhere(allocation)
 
     def new_segment(self, memory: Any, nbytes: int, size: int) -> Segment:
@@ -82,7 +82,7 @@ class Splitting(Strategy):
         self._smallest_large_unit = min(self._smallest_large_unit, size)
         return Segment(memory, nbytes, size, any(nbytes <= each * _ALIKE for each in list(self._returned)))
 
-    def segment_size(self, pool: QueuedPool, size: int) -> int:
+    def segment_size(self, pool: CachingPool, size: int) -> int:
         if size < _SMALL:
             wanted = min(max(pool.peak // 16, _MIN_SEGMENT, 2 * size), _MAX_SMALL_SEGMENT)
         else:
@@ -91,11 +91,11 @@ class Splitting(Strategy):
         return _fill_pages(pool, nbytes, size)
 
 
-def _fill_pages(pool: QueuedPool, nbytes: int, size: int) -> int:
+def _fill_pages(pool: CachingPool, nbytes: int, size: int) -> int:
     """Take all of the driver's last page, which nobody else could use."""
     # The extra bytes count against a limit and the device's size, and could make a later request fail.
     # So a pool with a limit does without them, and so does a segment that is much of the device.
-    if pool.is_limited() or nbytes > pool.max_surplus:
+    if pool.policy.is_limited or nbytes > pool.max_surplus:
         return nbytes
     # In a pool that is large enough, room for more blocks of this size may leave less of the page empty.
     in_pages = pool.source.in_pages

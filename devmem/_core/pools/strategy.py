@@ -9,23 +9,23 @@ from ..._native.block_pool import Segment
 
 if TYPE_CHECKING:
     from ..._native.allocation import Allocation
-    from .policy import QueuedPool
+    from .policy import CachingPool
 
 
 class Strategy(ABC):
     """Each method is given the pool, as keeping it would make a cycle. `size` is a request's, aligned."""
 
     @abstractmethod
-    def configure(self, pool: QueuedPool) -> None:
+    def configure(self, pool: CachingPool) -> None:
         """Set the native pool's thresholds: at the start, and when the limit changes."""
 
     @abstractmethod
-    def segment_size(self, pool: QueuedPool, size: int) -> int:
+    def segment_size(self, pool: CachingPool, size: int) -> int:
         """How much to fetch from the driver for a request."""
 
     @abstractmethod
     def make_room(
-        self, pool: QueuedPool, allocation: Allocation, size: int, room: int, pressed: bool
+        self, pool: CachingPool, allocation: Allocation, size: int, room: int, pressed: bool
     ) -> list[Segment] | None:
         """The idle segments to give back before the pool grows, or None if this has served the allocation.
 
@@ -33,7 +33,7 @@ class Strategy(ABC):
         """
 
     @abstractmethod
-    def take_any(self, pool: QueuedPool, allocation: Allocation) -> bool:
+    def take_any(self, pool: CachingPool, allocation: Allocation) -> bool:
         """The pool cannot grow: serve the allocation from the cache if that is possible at all."""
 
     def new_segment(self, memory: Any, nbytes: int, size: int) -> Segment:

@@ -20,7 +20,7 @@ from .strategy import Strategy
 if TYPE_CHECKING:
     from ..._native.allocation import Allocation
     from ..._native.block_pool import Segment
-    from .policy import QueuedPool
+    from .policy import CachingPool
 
 _SLACK = 1.5
 _FLOOR = 16 << 20  # A pool of up to this size gives nothing back, as that would cost more than it saves.
@@ -32,19 +32,19 @@ class WholeBuffers(Strategy):
     def __init__(self) -> None:
         self._has_outgrown = False
 
-    def configure(self, pool: QueuedPool) -> None:
+    def configure(self, pool: CachingPool) -> None:
         pool.keeps_whole, pool.slack = True, _SLACK
-        pool.max_surplus = 0 if pool.is_limited() else pool.account.capacity // _SURPLUS_SHARE
+        pool.max_surplus = 0 if pool.policy.is_limited else pool.policy.account.capacity // _SURPLUS_SHARE
 
     def reset(self) -> None:
         self._has_outgrown = False
 
-    def segment_size(self, pool: QueuedPool, size: int) -> int:
+    def segment_size(self, pool: CachingPool, size: int) -> int:
         extra = -size % (1 << max(size.bit_length() - 1 - _STEPS_LOG2, 0))
         return size + extra if self._has_outgrown and pool.surplus + extra <= pool.max_surplus else size
 
     def make_room(
-        self, pool: QueuedPool, allocation: Allocation, size: int, room: int, pressed: bool
+        self, pool: CachingPool, allocation: Allocation, size: int, room: int, pressed: bool
     ) -> list[Segment]:
         own = queue_uses.queues_of(allocation)
         if pressed or own is None:
@@ -54,6 +54,6 @@ class WholeBuffers(Strategy):
         excess = max(pool.reserved + self.segment_size(pool, size) - ceiling, size - room)
         return pool.oldest_whole_segments(excess, own) if excess > 0 else []
 
-    def take_any(self, pool: QueuedPool, allocation: Allocation) -> bool:
+    def take_any(self, pool: CachingPool, allocation: Allocation) -> bool:
         # The host waits for the sanitizer's queue, so a request with guards must not wait for the program.
         return not allocation.front and pool.take_busy(allocation)

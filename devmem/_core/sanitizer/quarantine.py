@@ -15,14 +15,15 @@ from typing import TYPE_CHECKING, Any, cast
 from ..errors import OutOfMemoryError
 from ..ordering import queue_uses
 from ..ordering.queues import Fence, all_done
+from ..pools.trimming import is_winding_down
 from .guards import BACK, FRONT, Guards
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
     from ..._native.allocation import Allocation
-    from ..backend import Device
-    from ..pools.refill import CachingPool
+    from ..ordering.free_lists import QueueFreeList
+    from ..pools.policy import DevicePool
 
 _MAX_BYTES, _MAX_BLOCKS = 64 << 20, 256
 _SHARE_OF_LIMIT = 4
@@ -33,11 +34,11 @@ def guards_of(allocation: Allocation) -> Guards | None:
     return cast("Guards | None", allocation.guards)
 
 
-def serve(pool: CachingPool, allocation: Allocation, error: type[OutOfMemoryError]) -> None:
+def serve(pool: DevicePool, allocation: Allocation, error: type[OutOfMemoryError]) -> None:
     """Give a new allocation a block with guards."""
-    device = cast("Device", pool.source)
-    pool.quarantine = pool.quarantine or Quarantine(pool, device)
-    own, service = allocation.free_list, pool.free_list_of(device.service_queue())
+    device, policy = pool.source, pool.policy
+    policy.quarantine = policy.quarantine or Quarantine(pool)
+    own, service = allocation.free_list, policy.free_list_of(device.service_queue())
     assert own is not None
     # Whole multiples of the alignment, so that the guards change nothing about what fits under a limit.
     front, back = max(FRONT, device.alignment), max(BACK, device.alignment)
@@ -47,14 +48,19 @@ def serve(pool: CachingPool, allocation: Allocation, error: type[OutOfMemoryErro
     pool.allowance += front + back
     try:
         if not pool.take(allocation):
-            pool.refill(allocation, error)
-        guards = Guards(device, pool.account, allocation)
+            policy.refill(pool, allocation, error)
+        guards = Guards(device, policy.account, allocation)
         guards.arm()
     except BaseException:
         pool.allowance -= front + back
         raise
     allocation.swap_free_list(service, own)
     allocation.guards = guards
+
+
+def _work_on(allocation: Allocation, queues: QueueFreeList) -> list[Fence]:
+    """All that is queued on an allocation's block so far. `queues` is its free list."""
+    return queues.new_fences() + queue_uses.seen_work(allocation)
 
 
 class _Claim:
@@ -78,19 +84,18 @@ def _claimed(allocation: Allocation) -> Iterator[Guards | None]:
 class Quarantine:
     """The pool keeps the freed allocations in `quarantined`, oldest first, each with its list of queues."""
 
-    def __init__(self, pool: CachingPool, device: Device) -> None:
+    def __init__(self, pool: DevicePool) -> None:
         self._pool = pool
-        self._device = device
+        self._device = pool.source
+
+    def _service_list(self) -> QueueFreeList:
+        return self._pool.policy.free_list_of(self._device.service_queue())
 
     def inspect(self, allocation: Allocation, *, is_awaited: bool = True) -> bool:
         """Check the guards of an allocation that is not freed. Says whether it could."""
         queues, was_read = queue_uses.queues_of(allocation), False
         with _claimed(allocation) as guards:
-            if (
-                guards
-                and queues
-                and self._device.finish_unless_stuck(self._pool.fences_for(allocation, queues))
-            ):
+            if guards and queues and self._device.finish_unless_stuck(_work_on(allocation, queues)):
                 guards.inspect(allocation, is_awaited=is_awaited)
                 was_read = True
         if guards and allocation in self._pool.quarantined:  # Another thread freed it, and found it claimed.
@@ -102,12 +107,12 @@ class Quarantine:
         pool = self._pool
         with _claimed(allocation) as guards:
             if guards and not guards.is_sealed and (queues := pool.quarantined.get(allocation)):
-                guards.fences = pool.fences_for(allocation, queues)
+                guards.fences = _work_on(allocation, queues)
                 if self._device.finish_unless_stuck(guards.fences):
                     self._seal(allocation, guards, is_awaited)
-        if not pool.is_winding_down():
+        if not is_winding_down(pool):
             self._keep_within_bounds()
-        if pool.is_winding_down():  # Asked again, as a close in another thread passes over claimed blocks.
+        if is_winding_down(pool):  # Asked again, as a close in another thread passes over claimed blocks.
             for each in list(pool.quarantined):
                 self._release(each)
 
@@ -134,7 +139,7 @@ class Quarantine:
         with _claimed(allocation) as guards:
             queues = self._pool.quarantined.get(allocation)
             if guards and guards.is_sealed and queues and queues.queue.is_abandoned():
-                self._pool.quarantined[allocation] = self._pool.free_list_of(self._device.service_queue())
+                self._pool.quarantined[allocation] = self._service_list()
 
     def _look_again(self, allocation: Allocation, *, inspect_sealed: bool) -> None:
         with _claimed(allocation) as guards:
@@ -153,7 +158,7 @@ class Quarantine:
             try:
                 if guards.is_sealed or (guards.fences is not None and all_done(guards.fences)):
                     guards.inspect(allocation, is_awaited=False)
-                    target = pool.free_list_of(self._device.service_queue())
+                    target = self._service_list()
             finally:
                 guards.forget_block()
                 pool.end_quarantine(allocation, target)

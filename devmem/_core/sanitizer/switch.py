@@ -8,7 +8,6 @@ from typing import Self
 
 from ..errors import CorruptionError
 from ..ledger import ledger
-from ..pools.refill import caching_pools
 from ..settings import switch
 from . import damage, quarantine
 
@@ -44,8 +43,8 @@ def sanitize_setting() -> bool:
 
 def inspect_everything() -> int:
     """Returns how many allocations' guards it could not read, as their work was stuck."""
-    pools = [] if ledger.forked else caching_pools()
-    return sum([pool.quarantine.inspect_all() for pool in pools if pool.quarantine is not None])
+    quarantines = [] if ledger.forked else [pool.policy.quarantine for pool in ledger.pools()]
+    return sum([each.inspect_all() for each in quarantines if each is not None])
 
 
 def check_everything() -> None:

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..._core.buffers.buffer import Buffer
 from ..._core.buffers.host_buffer import HostBuffer
-from ..._core.contexts.context import Context, ContextPool
+from ..._core.contexts.context import Context
 from ..._core.heap import namespaces
 from ..._core.origins import is_users_file
-from ..._native.allocation import Allocation
+from ..._native.allocation import Allocation, NativePool
 from ..._native.sites import describe
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ _CHUNK = 512
 _SLICE = 1 << 16
 _ATOMS = frozenset(map(id, [int, float, complex, str, bytes, bool, type(None)]))
 # devmem's own books refer to every allocation, and keep none of them alive.
-_NOT_ENTERED = _ATOMS.union(map(id, [Allocation, Context, ContextPool]))
+_NOT_ENTERED = _ATOMS.union(map(id, [Allocation, Context, NativePool]))
 BUFFERS = (Buffer, HostBuffer)
 _PACKAGE = __name__.partition(".")[0]
 

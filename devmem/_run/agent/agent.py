@@ -36,7 +36,7 @@ def _apply_flags() -> None:
     from ..._tracking.switch import install
 
     if limit := os.environ.get("DEVMEM_RUN_LIMIT"):
-        ledger.cap_for = partial(read_limit, limit, "--limit")
+        ledger.run_limit_for = partial(read_limit, limit, "--limit")
     if os.environ.get("DEVMEM_RUN_POOL"):
         install(pool=True)
 

@@ -37,7 +37,7 @@ class Events:
     """`on_news(is_urgent)` is called, in the allocating thread, when a report would now say something new."""
 
     def __init__(self, on_news: Callable[[bool], None]) -> None:
-        releases.release_ended()
+        releases.catch_up()
         observer.forget_past_backlog()
         self.table = ledger.new_stack_table()
         self.budget = SearchBudget()

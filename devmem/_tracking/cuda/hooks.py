@@ -19,9 +19,8 @@ from ..._backends.patching import patch_compiled
 from ..._core.contexts.pool import registry
 from ..._core.errors import CaptureError
 from ..._core.ledger import Account, Limit, ledger
-from ..._core.pools.refill import caching_pools, trim_pools
-from ..._native.allocation import State
-from ..._native.allocator import Allocator
+from ..._core.pools.trimming import trim_pools
+from ..._native.allocation import Allocator, State
 from .. import decision
 from .existing import count_existing
 from .launches import count_launches
@@ -68,9 +67,9 @@ class _Tracker:
                 return _divert(pool, nbytes)
             if ledger.pooling and is_default:
                 return _divert(pool, nbytes)
-        if ledger.cap_for is not None and (account := self.account(runtime.getDevice())):
+        if ledger.run_limit_for is not None and (account := self.account(runtime.getDevice())):
             decision.admit(account, nbytes, AllocatorOutOfMemoryError)
-            if pool is not None and pool.free_bytes() + nbytes > account.room_under_cap():
+            if pool is not None and pool.free_bytes() + nbytes > account.room_under_run_limit():
                 cupy_pools.empty(pool, runtime.getDevice())
         return None
 
@@ -114,7 +113,7 @@ def _divert(pool: MemoryPool | None, nbytes: int) -> Any:
     _check_limit(account, pool, nbytes)
     before, pointer = account.reserved, _from_current_pool(nbytes)
     if account.reserved > max(before, limit):  # The limit covers the cache too.
-        trim_pools(caching_pools(account))
+        trim_pools(ledger.pools(account))
     return pointer
 
 
@@ -144,7 +143,7 @@ def _also_trimming(real: Callable[..., None]) -> Callable[..., None]:
     def free_all_blocks(pool: MemoryPool, stream: object = None) -> None:
         real(pool, stream)
         if ledger.sanitizer is not None or (ledger.pooling and pool is cupy.get_default_memory_pool()):
-            trim_pools(caching_pools(cupy_pools.account_of(runtime.getDevice())))
+            trim_pools(ledger.pools(cupy_pools.account_of(runtime.getDevice())))
 
     return free_all_blocks
 

@@ -13,13 +13,13 @@ from ..._backends.opencl.observer import native
 from ..._core.contexts.pool import registry
 from ..._core.ledger import ledger
 from ..._core.ordering import releases
-from ..._core.pools.refill import caching_pools, trim_pools
+from ..._core.pools.trimming import trim_pools
 from .wrappers import pooled_buffer
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from ..._core.contexts.context import ContextPool
+    from ..._core.pools.policy import DevicePool
 
 _IN_HOST_MEMORY = cl.mem_flags.USE_HOST_PTR | cl.mem_flags.ALLOC_HOST_PTR
 _ALLOCATOR = 4  # Its place among the arguments of an array's constructor.
@@ -67,7 +67,7 @@ def guarded_twin(context: cl.Context, nbytes: int, flags: int, content: int = 0)
     return twin
 
 
-def _pool_in(place: cl.CommandQueue | cl.Context) -> ContextPool:
+def _pool_in(place: cl.CommandQueue | cl.Context) -> DevicePool:
     before = registry.opened_count
     if isinstance(place, cl.CommandQueue):
         pool = registry.routes.pool_for(place)
@@ -75,17 +75,17 @@ def _pool_in(place: cl.CommandQueue | cl.Context) -> ContextPool:
         pool = _roomiest(registry.pool_in(place), place)
     # A program that makes a context in each step would leave a cache behind with every one.
     if registry.opened_count > before:
-        trim_pools(each for each in caching_pools(pool.account) if each is not pool and each.reserved)
+        trim_pools(each for each in ledger.pools(pool.policy.account) if each is not pool and each.reserved)
     return pool
 
 
-def _roomiest(usual: ContextPool, context: cl.Context) -> ContextPool:
+def _roomiest(usual: DevicePool, context: cl.Context) -> DevicePool:
     """A raw buffer has no queue. In a context of several devices, it starts on the emptiest."""
     devices = context.devices
     if len(devices) == 1 or usual.has_limit:
         return usual
-    releases.release_ended()  # It moves what the other devices have used to their books.
+    releases.catch_up()  # It moves what the other devices have used to their books.
     emptiest = min(devices, key=lambda each: account_of(each).in_use)
-    if account_of(emptiest) is usual.account:
+    if account_of(emptiest) is usual.totals:
         return usual
     return registry.routes.pool_for(cl.CommandQueue(context, emptiest))

@@ -67,11 +67,11 @@ class _Hooks:
             if twin is not None:
                 return twin
         account = self._account(theirs, made)
-        if ledger.cap_for is not None:
+        if ledger.run_limit_for is not None:
             decision.admit(account, nbytes, AllocatorOutOfMemoryError)
         setattr(made, KEEPALIVE_ATTRIBUTE, track_external(account, nbytes))
         pyopencl_pools.note(theirs, account)
-        if ledger.cap_for is not None:
+        if ledger.run_limit_for is not None:
             pyopencl_pools.keep_under_cap(theirs, account)
         return made
 
@@ -97,7 +97,7 @@ def _intercept(account: Account, context: int, nbytes: int, flags: int | None, c
         twin = diversion.guarded_twin(cl.Context.from_int_ptr(context), nbytes, flags, content)
         if twin is not None:
             return twin
-    if ledger.cap_for is not None:
+    if ledger.run_limit_for is not None:
         decision.admit(account, nbytes, AllocatorOutOfMemoryError)
     return None
 

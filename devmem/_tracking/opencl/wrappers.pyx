@@ -65,7 +65,7 @@ def pool_method(original, hooks, dict known_pools not None):
         finally:
             count_devmem_calls(-1)
         known = known_pools.get(id(pool))
-        if known is None or len(args) != 1 or process.sanitizer is not None or process.cap_for is not None:
+        if known is None or len(args) != 1 or process.sanitizer is not None or process.run_limit_for is not None:
             return hooks.from_pool(pool, made, args, kwargs)
         if args[0] and made is not None:
             setattr(made, TAG, track_external(known[1], args[0]))

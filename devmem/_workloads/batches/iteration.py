@@ -103,7 +103,7 @@ class Pass:
         for source in self._sources:
             opened.append(source.open())
             self._files.callback(opened[-1].close)
-        self._reader = ReadAhead(opened, rows, registry.routes.pool_for(self._queue).context)
+        self._reader = ReadAhead(opened, rows, registry.routes.pool_for(self._queue).owner)
         self._reader.request(0, rows)
         return self._reader
 

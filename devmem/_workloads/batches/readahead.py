@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..._core.errors import OutOfMemoryError, ReleasedError
+from ..._core.pools import pinned, trimming
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -86,7 +87,7 @@ class ReadAhead:
             if self._sizes[index] and not self._small:
                 # The pool may be full, or closed by release_all(). Ordinary memory is only slower.
                 with suppress(OutOfMemoryError, ReleasedError):
-                    memory = self._pool.stage(self._sizes[index])
+                    memory = pinned.stage(self._pool, self._sizes[index])
             stage[index] = np.ndarray((self._rows, *source.shape[1:]), source.dtype, memory)
         return stage[index]
 
@@ -135,7 +136,7 @@ class ReadAhead:
         self._join(timeout)
         self._requested.clear()
         self._stages = []
-        self._pool.close()
+        trimming.close(self._pool)
 
     def _join(self, timeout: float | None) -> None:
         thread = self._thread

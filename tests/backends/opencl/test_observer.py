@@ -324,7 +324,7 @@ def test_a_class_that_was_imported_by_name_is_tracked_limited_and_guarded():
         from pyopencl import Buffer, MemoryError, create_some_context
         import pyopencl, devmem
         from devmem._core.ledger import ledger
-        context, ledger.cap_for = create_some_context(False), lambda capacity: 1 << 20
+        context, ledger.run_limit_for = create_some_context(False), lambda capacity: 1 << 20
         with devmem.install():
             kept = Buffer(context, 1, 1000)
             assert devmem.snapshot().external_bytes == 1000 and type(kept) is Buffer is pyopencl.Buffer

@@ -87,7 +87,7 @@ def could_not_listen(error: Exception) -> None:
 
 
 def failed(account: Account, nbytes: int, is_over_limit: bool, calls: list[CallSite] | None) -> None:
-    ledger.note_failure(account, nbytes, account.run_limit() if is_over_limit else None, calls)
+    ledger.note_failure(account, nbytes, account.describe_run_limit() if is_over_limit else None, calls)
 
 
 class Refusal(NamedTuple):

@@ -91,8 +91,8 @@ cdef _account_of(Notice &notice):
         account, is_lasting = _books.account_of(loader, address)
         if is_lasting:
             _accounts[address] = account
-        if is_lasting and _process.cap_for is not None:
-            limit.nbytes = account.cap
+        if is_lasting and _process.run_limit_for is not None:
+            limit.nbytes = account.run_limit
             limit.in_use, limit.external = &(<DeviceTotals>account).in_use, &(<DeviceTotals>account).external
             set_limit(notice.device, limit)
     return account
@@ -190,7 +190,7 @@ cdef cl_mem _admit(
             vars(_thread).clear()
         _catch_up()
         account = _account_of(notice)
-        if _intercept is not None and (_process.sanitizer is not None or _process.cap_for is not None):
+        if _intercept is not None and (_process.sanitizer is not None or _process.run_limit_for is not None):
             plain_flags = flags if is_replaceable else None
             twin = _intercept(account, <size_t>notice.context, notice.nbytes, plain_flags, <size_t>content)
             if twin is not None:
