@@ -23,6 +23,7 @@ from ._core.errors import NoDeviceError as NoDeviceError
 from ._core.errors import OutOfMemoryError as OutOfMemoryError
 from ._core.errors import ReleasedError as ReleasedError
 from ._core.errors import WorkerError as WorkerError
+from ._diagnostics.books import snapshot as snapshot
 from ._diagnostics.checks import no_leaks as no_leaks
 from ._diagnostics.checks import watch as watch
 from ._diagnostics.modes import debug as debug
@@ -31,7 +32,6 @@ from ._diagnostics.peak import peak as peak
 from ._diagnostics.report import report as report
 from ._diagnostics.snapshot import Site as Site
 from ._diagnostics.snapshot import Snapshot as Snapshot
-from ._diagnostics.snapshot import snapshot as snapshot
 from ._diagnostics.why import why as why
 from ._ownership.annotations import Borrowed as Borrowed
 from ._ownership.annotations import Owned as Owned

@@ -13,8 +13,9 @@ from ._core.pools import leaks
 from ._core.sanitizer import damage
 from ._core.sanitizer.switch import inspect_everything
 from ._core.units import format_bytes
+from ._diagnostics.books import books, snapshot
 from ._diagnostics.report import forget_idle_lines
-from ._diagnostics.snapshot import Snapshot, books, snapshot
+from ._diagnostics.snapshot import Snapshot
 
 
 def release_all() -> Snapshot:

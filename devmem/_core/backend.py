@@ -63,6 +63,7 @@ class LibraryPool(NamedTuple):
     in_use: int
     cached: int
     how_to_empty: str  # The call that gives the cache back.
+    is_growing: bool = False  # It waits for the driver, so a meter may or may not show that memory yet.
 
 
 class DeviceState(NamedTuple):

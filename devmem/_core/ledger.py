@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections import Counter
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -30,7 +29,6 @@ KEEPALIVE_ATTRIBUTE = "_devmem_keepalive"
 _LABELS_PER_LINE = 32
 _OTHER_LABELS = "(other labels)"
 _IDLE_LINES = 1024
-_MAX_THREADS = 64
 _NO_LIMIT = 1 << 62
 
 
@@ -51,22 +49,6 @@ class Misuse(NamedTuple):
     made_at: Line
 
 
-class LibraryPinned:
-    """The host memory that a library's own pool has page-locked."""
-
-    def __init__(self) -> None:
-        self.held = self.peak = 0
-        self.by_line: Counter[Line] = Counter()  # All that each line has made the pool fetch.
-
-    def add(self, line: Line, nbytes: int) -> None:
-        self.held += nbytes
-        self.peak = max(self.peak, self.held)
-        self.by_line[line] += nbytes
-
-    def remove(self, nbytes: int) -> None:
-        self.held -= nbytes
-
-
 class Account(DeviceTotals):
     """One physical device, shared by every context and pool on it. Or the host memory pinned for one."""
 
@@ -75,23 +57,10 @@ class Account(DeviceTotals):
         self.id, self.name = info.id, info.name
         self.capacity, self.largest_allocation = info.total_bytes, info.max_alloc_bytes
         self.meter = meter
-        self.run_limit = (
-            _NO_LIMIT if process.run_limit_for is None or on_host else process.run_limit_for(self.capacity)
-        )
-        self.fresh_arrays = self.fresh_array_bytes = 0  # Those that PyOpenCL took straight from the driver.
+        # The one ceiling of `devmem run --limit`, over devmem's pools and the libraries' own memory.
+        limit_for = None if on_host else process.run_limit_for
+        self.run_limit = _NO_LIMIT if limit_for is None else limit_for(self.capacity)
         self.contexts: dict[object, object] = {}  # For each of devmem's, a key of its native context.
-        self.seen_contexts: dict[object, object] = {}
-        self.contexts_made: Counter[Line] = Counter()
-        # What tracking has seen of the library's own pools: the most that they held, the bytes that each
-        # line made them fetch, and the sizes of their large blocks by address.
-        self.library_peak = 0
-        self.library_growth: Counter[Line] = Counter()
-        self.library_blocks: dict[int, int] = {}
-        self.library_streams: set[int] = set()  # The addresses of the streams that they have served.
-        self.threads: dict[str, None] = {}  # The names of those that have allocated, under `devmem run`.
-        # The large requests that are inside CuPy's pool right now. It counts them before the driver agrees.
-        self.library_pending = 0
-        self.library_pinned = LibraryPinned()
         self.growing = threading.RLock()  # Keeps two threads from growing into the same room.
         self._lines: dict[Line, dict[str | None, SiteTotals]] = {}
         self._prune_at = _IDLE_LINES
@@ -102,19 +71,6 @@ class Account(DeviceTotals):
 
     def describe_run_limit(self) -> Limit:
         return Limit("devmem run --limit", self.run_limit, self.in_use + self.external)
-
-    def note_thread(self) -> None:
-        if len(self.threads) < _MAX_THREADS:
-            self.threads[thread_name()] = None
-
-    def context_count(self) -> int:
-        """devmem's contexts, and the native ones that tracking sees and devmem has not adopted."""
-        ours, seen = dict(self.contexts), dict(self.seen_contexts)
-        return len(ours) + len(set(seen.values()) - set(ours.values()))
-
-    def count_context(self, calls: list[CallSite] | None = None) -> None:
-        line = self.process.sites.user(calls).key
-        self.contexts_made[line if len(self.contexts_made) < _IDLE_LINES else ("other lines", 0, "")] += 1
 
     def held_at(self, line: Line) -> int:
         return sum([row.nbytes for row in list(self._lines.get(line, {}).values())])
@@ -127,12 +83,6 @@ class Account(DeviceTotals):
         if label not in rows and len(rows) >= _LABELS_PER_LINE and _prune(rows) >= _LABELS_PER_LINE:
             label = _OTHER_LABELS
         return rows.get(label) or rows.setdefault(label, SiteTotals(self, site.key, label))
-
-
-def thread_name() -> str:
-    # `current_thread()` would leave an entry behind for a thread that `threading` did not start.
-    own = threading.get_ident()
-    return next((each.name for each in threading.enumerate() if each.ident == own), f"thread {own}")
 
 
 def _prune(rows: dict[str | None, SiteTotals]) -> int:
@@ -156,9 +106,10 @@ class Ledger(ProcessTotals):
         self.handle_types: dict[type, Callable[[Any], Allocation | None]] = {}
         # Classes of objects that keep others' memory through DLPack, and how to get its address.
         self.borrower_types: dict[type, Callable[[Any], int]] = {}
-        # Each of these two also gets the calls that it happened in, unless that was here and now.
+        # Each of these three also gets the calls that it happened in, unless that was here and now.
         self.on_failure: Callable[[Account, int, Limit | None, list[CallSite] | None], None] | None = None
         self.on_misuse: Callable[[Misuse, list[CallSite] | None], None] | None = None
+        self.on_context: Callable[[Account, list[CallSite] | None], None] | None = None
         self._before_tracking = self.sites.site_at(("<before tracking began>", 0, ""))
         self._pools: weakref.WeakValueDictionary[int, NativePool[Any, Any, Any]] = (
             weakref.WeakValueDictionary()
@@ -173,6 +124,10 @@ class Ledger(ProcessTotals):
     ) -> None:
         if self.on_failure is not None:
             self.on_failure(account, nbytes, limit, calls)
+
+    def note_context(self, account: Account, calls: list[CallSite] | None = None) -> None:
+        if self.on_context is not None:
+            self.on_context(account, calls)
 
     def count_existing(self, account: Account, nbytes: int, address: int = 0) -> Keepalive:
         """Count memory from before tracking began, for as long as the result lives."""

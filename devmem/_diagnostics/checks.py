@@ -17,11 +17,11 @@ from .._core.pools import leaks
 from .._core.sizes import parse_size
 from .._core.units import format_bytes, plural
 from .._tracking.switch import keep_tracking
+from .books import books
 from .holders.tensors import tensor_addresses, tensor_holders
 from .library_pools import library_pools
-from .snapshot import books, explained
 from .trends import Trends
-from .untracked import Readings
+from .untracked import Readings, explained
 from .why import allocations, describe_tensors, explain
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def _watch(items: Iterator[T], allowed: int | None) -> Iterator[T]:
         del item  # Or a buffer that the loop has dropped would stay for one more iteration.
         now, count = books(), count + 1
         first = first or now
-        readings.update(explained(now))
+        readings.update(explained(now.devices))
         for growth in trends.add(now, readings):
             if growth.subject not in warned:
                 warned.add(growth.subject)

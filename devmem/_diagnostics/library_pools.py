@@ -11,6 +11,7 @@ from .._backends import pytorch
 from .._core import loader
 from .._core.ledger import ledger
 from .._native.allocation import external_allocations
+from .._tracking.activity import activity_on
 
 if TYPE_CHECKING:
     from .._core.backend import LibraryPool
@@ -58,9 +59,10 @@ def hooked_usage(account: Account, pools: list[LibraryPool]) -> PoolUsage:
     return total_usage(account, [each for each in pools if each.library == hooked_library(account)])
 
 
-def pinning_lines(account: Account, cached: int) -> dict[Line, tuple[int, int]]:
+def lines_that_keep_blocks(account: Account, cached: int) -> dict[Line, tuple[int, int]]:
     """The lines whose small arrays keep a large block of the library's pool: their bytes, and the blocks'."""
-    blocks = [(start, size) for start, size in dict(account.library_blocks).items() if size <= 2 * cached]
+    fetched = dict(activity_on(account).pool_blocks)
+    blocks = [(start, size) for start, size in fetched.items() if size <= 2 * cached]
     arrays = [each for each in external_allocations(ledger) if each.address] if blocks else []
     own: Counter[Line] = Counter()
     kept: Counter[Line] = Counter()

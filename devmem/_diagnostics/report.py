@@ -13,9 +13,10 @@ from .._backends import pytorch
 from .._core.units import format_bytes, plural
 from .._native.sites import describe, printable
 from .._tracking.switch import keep_tracking
-from .snapshot import books, explained, held_by_line, with_untracked
+from .books import books, with_untracked
+from .snapshot import held_by_line
 from .trends import Trends
-from .untracked import Readings
+from .untracked import Readings, explained
 
 if TYPE_CHECKING:
     from logging import Logger
@@ -40,7 +41,7 @@ class _Reporter:
         """The snapshot, the line if one is due, and whether anything keeps growing."""
         now, is_due = books(), time.monotonic() - self._written_at >= interval
         if now is not self._latest:  # `books()` gives the same object while nothing changes.
-            self._latest, self._explained = now, explained(now)
+            self._latest, self._explained = now, explained(now.devices)
             self._peak = max(self._peak, now.peak_bytes, now._in_use())
         self._readings.update(self._explained, is_shown=is_due)
         growing = self.trends.add(now, self._readings)

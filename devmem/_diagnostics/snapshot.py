@@ -1,4 +1,7 @@
-"""The books at one moment, as plain immutable values."""
+"""The books at one moment, as plain immutable values. It needs no NumPy.
+
+Stored pickles name this module and its classes, so they must stay here.
+"""
 
 from __future__ import annotations
 
@@ -6,26 +9,24 @@ import dataclasses
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from .._core.ledger import ledger
-from .._core.ordering import releases
 from .._core.units import format_bytes, plural
-from .._native.counters import DeviceReading
 from .._native.sites import describe
-from .figures import FIGURES, FORMAT
-from .library_pools import PoolUsage, library_pools, total_usage
 from .templating import render
-from .untracked import Readings
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator
 
-    from .._core.backend import LibraryPool, Meter
-    from .._core.ledger import Account, Line
+    from .._core.ledger import Line
 
 _SITES_SHOWN = 10
-_readings = Readings(for_a_loop=False)
+FORMAT = 1
+FIGURES = (
+    "live_bytes", "live_count", "retained_bytes", "cached_bytes", "reserved_bytes", "peak_bytes",
+    "external_bytes", "leaked_count", "driver_allocs", "context_count", "pinned_bytes", "library_bytes",
+    "library_cached_bytes",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -210,131 +211,8 @@ def sum_sites(terms: Iterable[tuple[Site, int]]) -> tuple[Site, ...]:
     return tuple(sorted(sites, key=lambda site: (-site._held(), site.file, site.line, site.label or "")))
 
 
-class _RawReading(NamedTuple):
-    """All that a device's snapshot is made from."""
-
-    device: DeviceReading
-    pinned: DeviceReading
-    library: PoolUsage
-    library_pinned: int
-    context_count: int
-
-
-_NOTHING = DeviceReading(0, 0, 0, 0, [])
-
-
-def _read(account: Account, pools: list[LibraryPool]) -> _RawReading:
-    on_host = ledger.pinned_accounts.get(account.id)
-    return _RawReading(
-        account.read(),
-        _NOTHING if on_host is None else on_host.read(),
-        total_usage(account, pools),
-        account.library_pinned.held,
-        account.context_count(),
-    )
-
-
-def _snapshot_of(raw: _RawReading) -> Snapshot:
-    reading, pinned, library = raw.device, raw.pinned, raw.library
-    live = sum(row.live_bytes for row in reading.sites)
-    retained = sum(row.retained_bytes for row in reading.sites)
-    sites = [
-        Site(
-            *row.key,
-            row.label,
-            row.live_bytes + row.external_bytes,
-            row.live_count + row.external_count,
-            row.retained_bytes,
-        )
-        for row in reading.sites + pinned.sites
-    ]
-    return Snapshot(
-        live_bytes=live,
-        live_count=sum(row.live_count for row in reading.sites),
-        retained_bytes=retained,
-        cached_bytes=reading.reserved - live - retained,
-        reserved_bytes=reading.reserved,
-        peak_bytes=reading.peak,
-        external_bytes=sum(row.external_bytes for row in reading.sites),
-        leaked_count=reading.leaked_count + pinned.leaked_count,
-        pinned_bytes=pinned.reserved + raw.library_pinned,
-        library_bytes=library.in_use,
-        library_cached_bytes=library.cached,
-        driver_allocs=reading.driver_allocs,
-        context_count=raw.context_count,
-        sites=sum_sites((site, 1) for site in sites),  # Two threads may each have made a row for one line.
-    )
-
-
-_latest: tuple[object, Snapshot] = (None, Snapshot())
-
-
-def books() -> Snapshot:
-    """A snapshot without `untracked_bytes`, which asks the system and so costs more than the rest."""
-    global _latest
-    releases.catch_up()
-    pools = library_pools()
-    raw = {name: _read(account, pools) for name, account in sorted(dict(ledger.accounts).items())}
-    # A healthy loop holds the same at each step, and making the snapshot is most of the cost.
-    readings, (earlier, total) = (raw, ledger.peak), _latest
-    if readings != earlier:
-        devices = {name: _snapshot_of(each) for name, each in raw.items()}
-        summed = next(iter(devices.values())) if len(devices) == 1 else merge(devices.values())
-        total = _changed(summed, peak_bytes=readings[1], devices=_Devices(devices))
-        _latest = (readings, total)
-    return total
-
-
-def _changed(snapshot: Snapshot, **figures: Any) -> Snapshot:
+def changed(snapshot: Snapshot, devices: Mapping[str, Snapshot] | None = None, **figures: Any) -> Snapshot:
     """As `dataclasses.replace`, in a third of the time."""
+    if devices is not None:
+        figures["devices"] = _Devices(devices)
     return Snapshot(**vars(snapshot) | figures)
-
-
-def snapshot() -> Snapshot:
-    """The memory held now, in total, by device and by source line. It opens no device and starts no tracking.
-
-    Its cost grows with the number of source lines, not of buffers. Where the driver is slow to give
-    `untracked_bytes`, that figure may be up to a second old.
-    """
-    return with_readings(books())
-
-
-def meters_of(total: Snapshot) -> dict[Meter, list[str]]:
-    """Each meter, with the ids of the devices that share it."""
-    sharing: dict[Meter, list[str]] = {}
-    for name in () if ledger.forked else total.devices:
-        if (meter := ledger.accounts[name].meter) is not None:
-            sharing.setdefault(meter, []).append(name)
-    return sharing
-
-
-def explained(total: Snapshot) -> dict[Meter, int]:
-    """For each meter, how much of its figure the books explain."""
-    by_device = {
-        name: each._in_use() + each.cached_bytes + each.library_cached_bytes
-        for name, each in total.devices.items()
-    }
-    return {
-        meter: sum(by_device[name] for name in names) + total.pinned_bytes * meter.counts_host_memory
-        for meter, names in meters_of(total).items()
-    }
-
-
-def with_readings(total: Snapshot, *, fresh: bool = False) -> Snapshot:
-    """`total` with `untracked_bytes` from the meters."""
-    _readings.update(explained(total), fresh=fresh)
-    return with_untracked(total, _readings.of_this_process())
-
-
-def with_untracked(total: Snapshot, untracked: Mapping[Meter, int]) -> Snapshot:
-    """`total` with these figures for `untracked_bytes`."""
-    if not untracked:
-        return total
-    meters = meters_of(total)
-    known = [meter for meter in meters if meter in untracked]
-    by_device = {name: untracked[meter] for meter in known for name in meters[meter]}
-    devices = {
-        name: _changed(device, untracked_bytes=by_device.get(name)) for name, device in total.devices.items()
-    }
-    in_all = sum(untracked[meter] for meter in known) if known else None
-    return _changed(total, untracked_bytes=in_all, devices=_Devices(devices))

@@ -13,10 +13,11 @@ from .._core.units import format_bytes, plural
 from .._native.allocation import Allocation, State
 from .._native.sites import describe
 from .._tracking.switch import keep_tracking
+from .books import snapshot
 from .holders.naming import find_holders
 from .holders.tensors import tensor_holders
-from .library_pools import hooked_library, library_pools, pinning_lines
-from .snapshot import Site, Snapshot, snapshot
+from .library_pools import hooked_library, library_pools, lines_that_keep_blocks
+from .snapshot import Site, Snapshot
 
 if TYPE_CHECKING:
     from .._core.backend import LibraryPool
@@ -96,7 +97,7 @@ def _in_library_pool(account: Account, pool: LibraryPool) -> list[str]:
     if pool.cached and is_hooked:
         lines += [
             f"  But {format_bytes(own)} from {describe(*line)} keeps {format_bytes(kept)} of it."
-            for line, (own, kept) in pinning_lines(account, pool.cached).items()
+            for line, (own, kept) in lines_that_keep_blocks(account, pool.cached).items()
         ]
     return lines
 

@@ -16,12 +16,17 @@ cdef class ProcessTotals:
     cdef bint collecting
     cdef public StackTable stacks
     cdef public int64_t notice_above
-    cdef public object observer, capture_stack, sanitizer, run_limit_for
+    cdef public object observer, on_new_thread, capture_stack, sanitizer, run_limit_for
     cdef public bint pooling
     cdef readonly Peaks peaks
     cdef readonly Clock clock
     cdef Link externals
     cdef int observe(self, StackTotals stack) except -1
+    cpdef bint diverts(self, bint is_default) noexcept
+
+    cdef inline bint only_counts(self, bint is_default) noexcept:
+        """Whether a hook may count a library's request without asking `_tracking/decision.py`."""
+        return self.run_limit_for is None and self.sanitizer is None and not (self.pooling and is_default)
 
 
 cdef class DeviceTotals:

@@ -26,16 +26,21 @@ cdef class ProcessTotals:
 
     `serial` counts allocations. With `stacks` set, they are also counted by call stack. `observer(stack)` is
     then told of one that the stack's `notice_at` asks for, or that takes the process past `notice_above`.
+    `on_new_thread(device)` is told when the last thread to allocate on that device was another.
     `capture_stack()` gives what an allocation keeps as its `stack`.
     While the sanitizer is on, `sanitizer(pool, allocation, error)` serves each request.
     `pooling` says that the libraries' arrays come from devmem's pools.
     `run_limit_for(capacity)` gives a device's limit under `devmem run --limit`.
-    `lent_count` and `queue_stamp` are explained in `_core/current_queues.py`.
+    `lent_count` and `queue_stamp` are explained in `_core/ordering/current_queues.py`.
     Once `forked` is set, nothing changes any more.
     """
 
     def __init__(self, SiteFinder sites not None):
         self.sites, self.peaks, self.clock = sites, Peaks(), Clock()
+
+    cpdef bint diverts(self, bint is_default) noexcept:
+        """Whether devmem should serve a library's request. `is_default` says that it named no allocator."""
+        return self.sanitizer is not None or (self.pooling and is_default)
 
     def follow_peak(self):
         """A `Peak` that begins now."""
@@ -54,7 +59,7 @@ cdef class ProcessTotals:
         if stack is not None and self.observer is not None:
             if (<DeviceTotals>stack.device).last_thread != own_thread:
                 (<DeviceTotals>stack.device).last_thread = own_thread
-                stack.device.note_thread()
+                self.on_new_thread(stack.device)
             if stack.count >= stack.notice_at or self.in_use + self.external > self.notice_above:
                 self.observer(stack)
         return 0
@@ -73,9 +78,6 @@ cdef class DeviceTotals:
     def site_totals(self, CallSite site not None, label):
         """The row that counts an allocation. A subclass gives the same row each time."""
         return SiteTotals(self, site.key, label)
-
-    def note_thread(self):
-        """While there is an observer: this thread has allocated here, and the last to do so was another."""
 
     def read(self):
         """Every figure as it stood at one moment. Sites that hold nothing are left out."""

@@ -9,12 +9,12 @@ import warnings
 from contextlib import ExitStack
 from typing import Self
 
-from .._backends.opencl.observer import books
 from .._core import loader
 from .._core.import_hooks import AfterImport
 from .._core.ledger import ledger
 from .._core.log import note_gap
 from .._native.allocation import external_allocations
+from .opencl import c_api
 
 _lock = threading.RLock()
 _handles: set[Installation] = set()
@@ -72,7 +72,7 @@ def _open(handle: Installation) -> Installation:
         if not _handles:
             backends = {library: name for name, library in loader.LIBRARIES.items()}
             _undo.callback(_stop, AfterImport(backends, lambda library: _hook(backends[library])))
-            books.track(_undo)
+            c_api.track(_undo)
         _handles.add(handle)
         ledger.pooling = any(each._pool for each in _handles)
     update_hooks()

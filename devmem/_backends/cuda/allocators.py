@@ -25,7 +25,6 @@ from ..patching import patch
 from . import cupy_pools, graphs
 from .driver import BesideCaptures
 from .out_of_memory import Retrying, WhenCupyRunsOut
-from .pointer import Watcher
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
@@ -37,10 +36,13 @@ _real_get, _real_set, _real_using = (
     cupy.cuda.set_allocator,
     cupy.cuda.using_allocator,
 )
+with _real_using(None):
+    UNPOOLED = _real_get()  # What `set_allocator(None)` sets.
+wrappers: list[type] = [Retrying]  # Their objects stand in front of another allocator, their `inner`.
 _lock = threading.RLock()
 _patches: ExitStack | None = None
 _may_cache = False  # Whether devmem has opened a device.
-_watch: Callable[[Allocate, Allocate], Watcher] | None = None
+_watch: Callable[[Allocate, Allocate], Allocate] | None = None
 
 
 def _make_room() -> int:
@@ -67,7 +69,7 @@ def share_the_cache() -> None:
         _update()
 
 
-def set_watcher(watch: Callable[[Allocate, Allocate], Watcher] | None) -> None:
+def set_watcher(watch: Callable[[Allocate, Allocate], Allocate] | None) -> None:
     """`watch(allocator, allocate)` gives what stands for the program's allocator, and calls `allocate`."""
     global _watch
     with _lock:
@@ -93,8 +95,9 @@ def _update() -> None:
         _patches = None
 
 
-def _unwrap(allocator: Allocate) -> Allocate:
-    return allocator.inner if isinstance(allocator, (Watcher, Retrying)) else allocator
+def _unwrap(allocator: Any) -> Allocate:
+    found: Allocate = allocator.inner if type(allocator) in wrappers else allocator
+    return found
 
 
 def _wrap(allocator: Allocate) -> Allocate:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-import weakref
+from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
 import cupy
-from cupy.cuda import runtime
 
 from ..._core.backend import LibraryPool
 from ..._core.heap import instances
@@ -26,6 +25,8 @@ _free_all_blocks = cupy.cuda.MemoryPool.free_all_blocks
 # CuPy's pools take no weak reference, and a strong one delays the return of a dropped pool's cache. So devmem
 # keeps the program's pools only while it tracks, as reports need them, and only until they are dropped.
 tracked: dict[int, Any] = {}
+# By device, the large requests that are inside a pool just now. It counts them before the driver agrees.
+pending: defaultdict[int, int] = defaultdict(int)
 _has_met_others = False  # Whether it is worth searching Python's objects for pools.
 
 
@@ -80,11 +81,11 @@ def library_pools() -> list[LibraryPool]:
     usage = []
     for index in devices_in_use():
         with on_device(index):
-            if any(pool.total_bytes() for pool in pools):
-                account = account_of(index)
-                used, cached = _usage(pools, account)
-                if used or cached:
-                    usage.append(LibraryPool("CuPy", account.id, used, cached, _how_to_empty(pools)))
+            if pending[index] or any(pool.total_bytes() for pool in pools):
+                used, cached, asked_for = _usage(pools, index)
+                if used or cached or asked_for:
+                    device, call = account_of(index).id, _how_to_empty(pools)
+                    usage.append(LibraryPool("CuPy", device, used, cached, call, is_growing=asked_for > 0))
     return usage
 
 
@@ -95,18 +96,18 @@ def _how_to_empty(pools: set[Any]) -> str:
     return f"{'cupy.get_default_memory_pool()' if is_default else 'your_pool'}.free_all_blocks()"
 
 
-def _usage(pools: set[Any], account: Account) -> tuple[int, int]:
-    """The bytes in use and cached on the current device.
+def _usage(pools: set[Any], index: int) -> tuple[int, int, int]:
+    """The bytes in use, cached and `pending` on the current device.
 
     A pool's total includes a request that the driver has yet to answer. In CuPy 14.1 and later its free bytes
     do too.
     """
-    pending = account.library_pending
+    asked_for = pending[index]
     used = free = total = 0
     for pool in pools:
         used, free, total = used + pool.used_bytes(), free + pool.free_bytes(), total + pool.total_bytes()
-    pending = max(pending, account.library_pending)  # Another thread may have begun a request meanwhile.
-    return used, max(min(free, total - used - pending), 0)
+    asked_for = max(asked_for, pending[index])  # Another thread may have begun a request meanwhile.
+    return used, max(min(free, total - used - asked_for), 0), asked_for
 
 
 def clear_plans(index: int) -> None:
@@ -145,21 +146,3 @@ def trim_library(index: int, *, thorough: bool = False) -> int:
         with BesideCaptures():
             cupy.get_default_pinned_memory_pool().free_all_blocks()
             return from_cupy + pytorch.empty_cache()
-
-
-def count_pinned() -> None:
-    """Count what CuPy's pinned pool takes from the driver. Call it before CuPy has pinned anything."""
-
-    class CountedMemory(cupy.cuda.PinnedMemory):
-        """Unlike its base, it takes a weak reference."""
-
-    def allocate(nbytes: int) -> Any:
-        memory = CountedMemory(nbytes, runtime.hostAllocPortable)
-        pinned = account_of(runtime.getDevice()).library_pinned
-        weakref.finalize(memory, pinned.remove, nbytes).atexit = False
-        pinned.add(ledger.sites.user().key, nbytes)
-        return cupy.cuda.PinnedMemoryPointer(memory, 0)
-
-    # The pool tells nothing of its size. So it starts afresh, over an allocator that counts.
-    pool = cupy.get_default_pinned_memory_pool()
-    type(pool).__init__(pool, allocate)

@@ -33,11 +33,12 @@ current_queues: defaultdict[int, CurrentQueues] = defaultdict(lambda: CurrentQue
 
 @functools.cache
 def start() -> None:
-    base: Any = cupy.cuda.Stream.__base__  # `ExternalStream` has these methods from there too.
-    base.__enter__ = making_current(base.__enter__, _on_switch)
-    base.use = functools.wraps(base.use)(making_current(base.use, _on_switch))
-    base.__exit__ = restoring(base.__exit__, _on_switch)
-    base.begin_capture = _beginning(base.begin_capture, lambda stream: stream_for(stream, _device_of(stream)))
+    kinds: list[Any] = [cupy.cuda.Stream, cupy.cuda.ExternalStream]
+    for kind in kinds:
+        kind.__enter__ = making_current(kind.__enter__, _on_switch)
+        kind.use = functools.wraps(kind.use)(making_current(kind.use, _on_switch))
+        kind.__exit__ = restoring(kind.__exit__, _on_switch)
+        kind.begin_capture = _beginning(kind.begin_capture, lambda each: stream_for(each, _device_of(each)))
     if "torch" in sys.modules:
         _watch_pytorch()
     else:

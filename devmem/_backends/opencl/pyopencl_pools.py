@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 from typing import TYPE_CHECKING
 
 from ..._core.backend import LibraryPool
+from ..._core.weak import dropped_keys
 
 if TYPE_CHECKING:
     from pyopencl.tools import MemoryPool
@@ -13,40 +13,34 @@ if TYPE_CHECKING:
     from ..._core.ledger import Account
 
 # By id. A pool takes no weak reference, so it is held here until nothing else refers to it.
-known: dict[int, tuple[MemoryPool, Account]] = {}
+_pools: dict[int, MemoryPool] = {}
+accounts: dict[int, Account] = {}  # By the same ids.
 
 
 def note(pool: MemoryPool, account: Account) -> None:
-    if id(pool) not in known:
-        forget_dropped()
-        known[id(pool)] = (pool, account)
+    if id(pool) not in accounts:
+        _forget(dropped_keys(_pools))
+        _pools[id(pool)], accounts[id(pool)] = pool, account
 
 
-def keep_under_cap(pool: MemoryPool, account: Account) -> None:
-    """Empty the pool's cache if it does not fit under `devmem run --limit`."""
-    if pool.managed_bytes - pool.active_bytes > account.room_under_run_limit():
-        pool.free_held()
-
-
-def forget_dropped() -> None:
-    for key, entry in dict(known).items():
-        if sys.getrefcount(entry[0]) <= 2:  # The entry, and the argument of this call.
-            known.pop(key, None)
+def _forget(keys: list[int]) -> None:
+    for key in keys:
+        accounts.pop(key, None)
+        _pools.pop(key, None)
 
 
 def forget_all() -> None:
-    known.clear()
+    _forget(list(_pools))
+
+
+def cached_bytes(pool: MemoryPool) -> int:
+    return max(pool.managed_bytes - pool.active_bytes, 0)
 
 
 def library_pools() -> list[LibraryPool]:
-    forget_dropped()
+    _forget(dropped_keys(_pools))
     return [
-        LibraryPool(
-            "PyOpenCL",
-            account.id,
-            pool.active_bytes,
-            max(pool.managed_bytes - pool.active_bytes, 0),
-            "your_pool.free_held()",
-        )
-        for pool, account in list(known.values())
+        LibraryPool("PyOpenCL", account.id, pool.active_bytes, cached_bytes(pool), "your_pool.free_held()")
+        for key, pool in dict(_pools).items()
+        if (account := accounts.get(key)) is not None
     ]

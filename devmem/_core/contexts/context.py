@@ -136,7 +136,7 @@ class Context(Allocating):
         self._pool = self._default_pool()
         self._account.contexts[id(self)] = device.native_key
         if not device.adopted:
-            self._account.count_context()
+            ledger.note_context(self._account)
 
     def _default_pool(self) -> Pool:
         limit = os.environ.get("DEVMEM_LIMIT", "").strip() or None

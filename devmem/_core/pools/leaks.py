@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import sys
 import warnings
 from collections import Counter
 from contextlib import suppress
@@ -63,10 +62,11 @@ def debug_setting() -> bool:
 
 
 def _stack_capturer() -> Callable[[], StackSummary]:
-    import traceback  # It is slow to load, and only debug mode needs it.
+    import inspect  # These are slow to load, and only debug mode needs them.
+    import traceback
 
     def capture() -> StackSummary:
-        frames = traceback.walk_stack(sys._getframe())
+        frames = traceback.walk_stack(inspect.currentframe())
         outside = [pair for pair in frames if not pair[0].f_code.co_filename.startswith(PACKAGE)]
         return traceback.StackSummary.extract(reversed(outside), lookup_lines=False)
 

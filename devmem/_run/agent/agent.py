@@ -91,7 +91,7 @@ class Agent:
                 self._recording.track()
             if name == "cupy":
                 with suppress(Exception):  # A version that we do not know must not stop the program.
-                    importlib.import_module("devmem._backends.cuda.cupy_pools").count_pinned()
+                    importlib.import_module("devmem._tracking.cuda.hooks").count_pinned()
 
     def _loaded_opencl_library(self) -> None:
         if "pyopencl" not in sys.modules:  # That one is hooked once its import is complete.

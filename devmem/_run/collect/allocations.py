@@ -11,8 +11,10 @@ from ..._backends import pytorch
 from ..._backends.opencl.observer import native as observer
 from ..._core.ledger import ledger
 from ..._core.sanitizer.switch import inspect_everything
-from ..._diagnostics.library_pools import library_pools, total_usage
-from ..._diagnostics.snapshot import books, held_by_line, with_readings, with_untracked
+from ..._diagnostics.books import books, totals_of, with_readings, with_untracked
+from ..._diagnostics.library_pools import library_pools
+from ..._diagnostics.snapshot import held_by_line
+from ..._diagnostics.untracked import explained, meters_of
 from ..._diagnostics.why import allocations
 from ..._native.allocation import State
 from ..._native.sites import in_full
@@ -44,7 +46,7 @@ class AllocationRecorder:
         self.events = Events(on_news)
         self._installation = install()
         self._first_serial = ledger.serial
-        self._devices = DeviceReader()
+        self._devices = DeviceReader(self.events.contexts_made)
         self._tensors = {
             device: TensorWatch(device, self.events.budget, usage.allocations)
             for device, usage in pytorch.usage().items()
@@ -66,18 +68,11 @@ class AllocationRecorder:
 
         It is None while CuPy's pool waits for the driver, as the meter may or may not show that memory yet.
         """
-        pools = library_pools()
-        known: Counter[Meter] = Counter()
-        unsettled = []
-        for account in list(ledger.accounts.values()):
+        pools, accounts = library_pools(), dict(ledger.accounts)
+        for account in accounts.values():
             self._devices.note_pool(account, pools)
-            in_use, cached = total_usage(account, pools)
-            if account.meter is not None:
-                known[account.meter] += account.reserved + max(account.external, in_use) + cached
-                if account.meter.counts_host_memory and (pinned := ledger.pinned_accounts.get(account.id)):
-                    known[account.meter] += pinned.reserved
-                if account.library_pending:
-                    unsettled.append(account.meter)
+        known = explained({name: totals_of(account, pools) for name, account in accounts.items()})
+        unsettled = meters_of([each.device_id for each in pools if each.is_growing])
         return {**known, **dict.fromkeys(unsettled)}
 
     def sample_tensors(self) -> bool:

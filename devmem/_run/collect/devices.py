@@ -7,11 +7,14 @@ from typing import TYPE_CHECKING
 
 from ..._core.ledger import ledger
 from ..._core.pools.out_of_memory import free_beside
-from ..._diagnostics.library_pools import hooked_library, hooked_usage, pinning_lines
+from ..._diagnostics.library_pools import hooked_library, hooked_usage, lines_that_keep_blocks
 from ..._diagnostics.room import room_on
+from ..._tracking.activity import activity_on
 from ..record import Cache, Device, KeptBlock, Line, Pinned
 
 if TYPE_CHECKING:
+    from collections.abc import Mapping
+
     from ..._core.backend import LibraryPool
     from ..._core.ledger import Account
     from ..._diagnostics.snapshot import Snapshot
@@ -36,7 +39,7 @@ def caches_on(account: Account, device: Snapshot, pools: list[LibraryPool]) -> l
 
 def kept_blocks_on(account: Account, pools: list[LibraryPool]) -> list[KeptBlock]:
     """Largest first. It visits every allocation."""
-    theirs = pinning_lines(account, hooked_usage(account, pools).cached)
+    theirs = lines_that_keep_blocks(account, hooked_usage(account, pools).cached)
     found = [
         KeptBlock(owner=hooked_library(account), line=line, own_bytes=own, kept_bytes=kept)
         for line, (own, kept) in theirs.items()
@@ -51,15 +54,16 @@ def kept_blocks_on(account: Account, pools: list[LibraryPool]) -> list[KeptBlock
 
 
 class DeviceReader:
-    def __init__(self) -> None:
+    def __init__(self, contexts_made: Mapping[Account, Counter[Line]]) -> None:
         self._largest_pools: dict[Account, int] = {}
-        self._contexts_before = {each: Counter(each.contexts_made) for each in list(ledger.accounts.values())}
+        self._contexts_made = contexts_made
 
     def note_pool(self, account: Account, pools: list[LibraryPool]) -> None:
         """Keep the most that the hooked library's pool has held, for arrays that were seen."""
         usage = hooked_usage(account, pools)
         nbytes = min(usage.in_use, account.external) + usage.cached
-        self._largest_pools[account] = max(self._largest_pools.get(account, 0), account.library_peak, nbytes)
+        known = self._largest_pools.get(account, 0)
+        self._largest_pools[account] = max(known, activity_on(account).pool_peak, nbytes)
 
     def read(
         self,
@@ -72,7 +76,7 @@ class DeviceReader:
         device = now.devices[account.id]
         own = [stack for stack in stacks if stack.device is account]
         self.note_pool(account, pools)
-        contexts = Counter(account.contexts_made) - self._contexts_before.get(account, Counter())
+        seen = activity_on(account)
         is_unmeasured = is_final and device.untracked_bytes is None
         return Device(
             id=account.id,
@@ -88,23 +92,23 @@ class DeviceReader:
             hooked_library=hooked_library(account),
             largest_pool=self._largest_pools[account],
             pool_line=_pool_line(account, own),
-            stream_count=len(account.library_streams),
-            fresh_arrays=account.fresh_arrays,
-            fresh_bytes=account.fresh_array_bytes,
-            contexts=contexts.most_common(),
+            stream_count=len(seen.pool_streams),
+            fresh_arrays=seen.fresh_arrays,
+            fresh_bytes=seen.fresh_array_bytes,
+            contexts=Counter(self._contexts_made.get(account)).most_common(),
             pinned=_pinned(account, stacks),
         )
 
 
 def _pool_line(account: Account, stacks: list[StackTotals]) -> Line | None:
-    if fetched := Counter(account.library_growth).most_common(1):
+    if fetched := Counter(activity_on(account).pool_growth).most_common(1):
         return fetched[0][0]
     busiest = max(stacks, key=lambda stack: stack.most * stack.allocations, default=None)
     return None if busiest is None else busiest.site.key
 
 
 def _pinned(account: Account, stacks: list[StackTotals]) -> list[Pinned]:
-    found, theirs, ours = [], account.library_pinned, ledger.pinned_accounts.get(account.id)
+    found, theirs, ours = [], activity_on(account).pinned, ledger.pinned_accounts.get(account.id)
     if theirs.peak:
         line = Counter(theirs.by_line).most_common(1)[0][0]
         found.append(Pinned(owner="CuPy", line=line, most=theirs.peak, nbytes=theirs.held))

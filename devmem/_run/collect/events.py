@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import time
+from collections import Counter
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ from ..._core.pools import leaks
 from ..._core.sanitizer import damage
 from ..._diagnostics.places import library_in
 from ..._native.sites import describe
+from ..._tracking.activity import note_thread
 from ..record import Fault, Held, Holder, Line, Shortage
 from .errors import contained
 from .holders import SearchBudget, holders_of
@@ -47,14 +49,17 @@ class Events:
         self.finalized: dict[Line, Held] = {}
         self.damage: dict[Line, Fault] = {}  # By the line that allocated.
         self.misuses: dict[tuple[Line, Line], Fault] = {}  # By that, and the line of the refused call.
+        self.contexts_made: dict[Account, Counter[Line]] = {}
         self.holders: dict[StackTotals, Holder] = {}  # As they were while the stack grew.
         self._on_news = on_news
         self._undo = ExitStack()
         for name, value in [
             ("stacks", self.table),
+            ("on_new_thread", note_thread),
             ("observer", self._notice),
             ("on_failure", self._note_failure),
             ("on_misuse", self._note_misuse),
+            ("on_context", self._note_context),
         ]:
             self._undo.callback(setattr, ledger, name, getattr(ledger, name))
             setattr(ledger, name, value)
@@ -98,6 +103,11 @@ class Events:
         )  # fmt: skip
         if len(self.misuses) < _MAX_LINES:
             self._count(self.misuses.setdefault((misuse.made_at, line), fault))
+
+    @contained("note a new context")
+    def _note_context(self, account: Account, calls: list[CallSite] | None) -> None:
+        made = self.contexts_made.setdefault(account, Counter())
+        made[ledger.sites.user(calls).key if len(made) < _MAX_LINES else ("other lines", 0, "")] += 1
 
     def _count(self, fault: Fault) -> None:
         fault["count"] += 1

@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING
 from ..._backends import pytorch
 from ..._backends.opencl.observer import native as observer
 from ..._core import loader
-from ..._core.ledger import ledger, thread_name
+from ..._core.ledger import ledger
 from ..._core.origins import waiting_frame
+from ..._diagnostics.books import books, with_readings
 from ..._diagnostics.library_pools import library_pools
 from ..._diagnostics.places import library_in
 from ..._diagnostics.room import state_of
-from ..._diagnostics.snapshot import books, held_by_line, with_readings
+from ..._diagnostics.snapshot import held_by_line
 from ..._diagnostics.why import allocations
 from ..._native.sites import Origin
+from ..._tracking.activity import activity_on, context_count, thread_name
 from ..record import Card, Held, Line, Shortage
 from .bytecode import is_in_comprehension, operations_on
 from .devices import caches_on, kept_blocks_on
@@ -93,7 +95,7 @@ def picture(
         is_in_comprehension=any(is_in_comprehension(each) for each in calls if each.origin == Origin.USER),
         backlog=observer.backlog_bytes(),
         thread=thread_name(),
-        threads=list(account.threads),
+        threads=list(activity_on(account).threads),
         other_cards=_other_cards(account, now),
     )
 
@@ -127,10 +129,9 @@ def _other_cards(account: Account, now: Snapshot) -> list[Card]:
             in_use = now.devices[info.id]._in_use() if info.id in now.devices else 0
             if (free := None if known is None else _free_bytes(known)) is not None:
                 in_use = info.total_bytes - free
-            is_open = state_of(info.id).has_context or bool(known and known.context_count())
-            cards.append(
-                Card(id=info.id, in_use=in_use, is_open=is_open, threads=list(known.threads if known else ()))
-            )
+            is_open = state_of(info.id).has_context or bool(known and context_count(known))
+            threads = list(activity_on(known).threads if known else ())
+            cards.append(Card(id=info.id, in_use=in_use, is_open=is_open, threads=threads))
     return cards
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from ..._backends.meters import guess_meters
 from ..._core.origins import origin_of
-from ..._diagnostics.untracked import excused_bytes
+from ..._diagnostics.untracked import Reading, read
 from ..._native.sites import SiteFinder
 from .errors import contained
 from .untracked import Losses, Running
@@ -47,8 +47,7 @@ class Sampler:
         self._on_tick = contained("take some of its samples")(on_tick)
         self._sites = SiteFinder(origin_of)
         self._guessed: list[Meter] = []
-        self._next_readings: dict[Meter, float] = {}
-        self._reading_seconds: dict[Meter, float] = {}
+        self._latest: dict[Meter, Reading] = {}
         self._next_guess = self._last_sample = 0.0
         self._children = _children_page_faults()
         self._stopped, self._is_measuring = False, True
@@ -98,42 +97,36 @@ class Sampler:
         children, self._children = self._children, _children_page_faults()
         untracked = {}
         for meter, accounted in known.items():
-            used = None if accounted is None else self._read(meter)
-            if accounted is None or used is None:
-                if meter in self.untracked:
-                    untracked[meter] = self.untracked[meter]
-            else:
+            if accounted is not None and (reading := self._read(meter, accounted)) is not None:
                 if children != self._children:
                     self.losses[meter].note_build(now)
-                self.losses[meter].add(
-                    used - accounted - excused_bytes(meter), now, running, was_held_up=was_held_up
-                )
-                untracked[meter] = max(used - accounted, 0)
+                self.losses[meter].add(reading.unexplained(meter), now, running, was_held_up=was_held_up)
+                untracked[meter] = reading.untracked
+            elif meter in self.untracked:
+                untracked[meter] = self.untracked[meter]
         self.untracked = untracked
 
-    def _read(self, meter: Meter) -> int | None:
+    def _read(self, meter: Meter, accounted: int) -> Reading | None:
         """None if the meter has no figure, or must rest."""
-        began = self.seconds()
-        if began < self._next_readings.get(meter, 0.0):
+        last = self._latest.get(meter)
+        if last is not None and meter.is_slow:
+            # By the clock, as this thread only waits for a reading. It does so under a lock of the driver's.
+            began = last.taken_at - last.seconds
+            if time.monotonic() < began + min(_SHARE * last.usual_seconds, _MAX_METER_PAUSE):
+                return None
+        was_whole_card, is_new = meter in self.whole_card, meter not in self.losses
+        reading = self._latest[meter] = read(meter, accounted, last, or_whole_card=was_whole_card or is_new)
+        if reading.beyond_books is None:
             return None
-        used, was_whole_card = meter.process_bytes(), meter in self.whole_card
+        if reading.is_whole_card:
+            self.whole_card.add(meter)
+        else:
+            self.whole_card.discard(meter)
         # NVML lists a process only once that has a context, so the first figures may be the whole card's.
         # The process's own is lower. Taken as a fall, that would cancel the rises that come after it.
-        if used is None and (was_whole_card or meter not in self.losses):
-            if (used := meter.card_bytes()) is not None:
-                self.whole_card.add(meter)
-        elif used is not None and was_whole_card:
-            self.whole_card.discard(meter)
+        if is_new or reading.is_whole_card != was_whole_card:
             self.losses[meter] = Losses(counts_host_memory=meter.counts_host_memory)
-        if used is not None and meter not in self.losses:
-            self.losses[meter] = Losses(counts_host_memory=meter.counts_host_memory)
-        # By the clock, as this thread only waits meanwhile. It does so under a lock of the driver's.
-        if meter.is_slow:
-            took = self.seconds() - began
-            usual = min(took, self._reading_seconds.get(meter, 0.0))  # One slow reading may be only chance.
-            self._reading_seconds[meter] = took
-            self._next_readings[meter] = began + min(_SHARE * usual, _MAX_METER_PAUSE)
-        return used
+        return reading
 
     def _guess(self, now: float) -> list[Meter]:
         if now >= self._next_guess:

@@ -54,7 +54,7 @@ def _is_preparing(call: CallSite) -> bool:
     return call.origin == Origin.PLUMBING and ("build" in function or "compile" in function)
 
 
-class Loss:
+class _LossTally:
     """The untracked memory that rose while one stack ran. Times are in seconds."""
 
     def __init__(self, running: Running, now: float, level: int) -> None:
@@ -104,11 +104,13 @@ class Losses:
     def __init__(self, *, counts_host_memory: bool) -> None:
         self.last_rise = -1.0
         self._counts_host_memory = counts_host_memory
-        self._losses: dict[tuple[object, ...], Loss] = {}
-        self._rises: list[tuple[Loss | None, int]] = []  # Oldest first. None is for those that are excused.
+        self._losses: dict[tuple[object, ...], _LossTally] = {}
+        self._rises: list[
+            tuple[_LossTally | None, int]
+        ] = []  # Oldest first. None is for those that are excused.
         self._level: int | None = None
         self._previous = Running()
-        self._latest: Loss | None = None
+        self._latest: _LossTally | None = None
         # Buffers may be tracked before the driver gives them memory. The level then dips, and comes back.
         self._dip = 0
         self._objects = sys.getallocatedblocks()
@@ -172,7 +174,7 @@ class Losses:
         if not nbytes or not key or (key not in self._losses and len(self._losses) >= _MAX_STACKS):
             self._push(None, nbytes)
             return
-        loss = self._losses.get(key) or self._losses.setdefault(key, Loss(running, now, level - nbytes))
+        loss = self._losses.get(key) or self._losses.setdefault(key, _LossTally(running, now, level - nbytes))
         if loss.nbytes < loss.at_last_rise / 2:
             loss.crest = max(loss.crest, loss.at_last_rise)
         loss.add(nbytes, now)
@@ -184,12 +186,12 @@ class Losses:
         self._latest = loss
         self._push(loss, nbytes)
 
-    def _push(self, loss: Loss | None, nbytes: int) -> None:
+    def _push(self, loss: _LossTally | None, nbytes: int) -> None:
         rises = self._rises
         if nbytes:
             rises.append((loss, nbytes + (rises.pop()[1] if rises and rises[-1][0] is loss else 0)))
         if len(rises) > _MAX_RISES + len(self._losses):
-            merged: dict[Loss | None, int] = {}
+            merged: dict[_LossTally | None, int] = {}
             for each, size in rises[:-_RECENT]:
                 merged[each] = merged.get(each, 0) + size
             rises[:-_RECENT] = merged.items()

@@ -1,28 +1,81 @@
-"""Serves a program's own PyOpenCL memory from devmem's pools, for `install(pool=True)` and the sanitizer."""
+"""A request of PyOpenCL's as `decide` sees it, and how devmem's pools serve one."""
 
 from __future__ import annotations
 
 import ctypes
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import pyopencl as cl
 
+from ..._backends.opencl import pyopencl_pools
 from ..._backends.opencl.listing import account_of
 from ..._backends.opencl.observer import native
+from ..._backends.opencl.observing import AllocatorOutOfMemoryError
 from ..._core.contexts.pool import registry
 from ..._core.ledger import ledger
 from ..._core.ordering import releases
 from ..._core.pools.trimming import trim_pools
+from ..decision import Request
 from .wrappers import pooled_buffer
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from ..._core.ledger import Account
     from ..._core.pools.policy import DevicePool
 
 _IN_HOST_MEMORY = cl.mem_flags.USE_HOST_PTR | cl.mem_flags.ALLOC_HOST_PTR
 _ALLOCATOR = 4  # Its place among the arguments of an array's constructor.
+
+
+class BufferRequest(Request):
+    """A new memory object in the context at this address.
+
+    `flags` is None unless it is a plain buffer. `content` is the address of the host memory to copy, for a
+    buffer that has the flag for that.
+    """
+
+    error = AllocatorOutOfMemoryError
+
+    def __init__(self, account: Account, context: int, nbytes: int, flags: int | None, content: int) -> None:
+        self._account, self._context, self._flags, self._content = account, context, flags, content
+        self.nbytes = nbytes
+
+    def account(self) -> Account:
+        return self._account
+
+    def divert(self) -> Any:
+        if self._flags is None:
+            return None
+        return _guarded_twin(cl.Context.from_int_ptr(self._context), self.nbytes, self._flags, self._content)
+
+
+class PoolRequest(Request):
+    """One of PyOpenCL's pools has `made` this memory, which the program does not have yet."""
+
+    error = AllocatorOutOfMemoryError
+
+    def __init__(self, account: Account, pool: Any, made: Any, nbytes: int) -> None:
+        self._account, self._pool, self._made, self.nbytes = account, pool, made, nbytes
+
+    def account(self) -> Account:
+        return self._account
+
+    def divert(self) -> Any:
+        if not isinstance(self._made, cl.MemoryObjectHolder):  # Shared virtual memory.
+            return None
+        return _guarded_twin(context_of(self._made), self.nbytes, self._made.flags)
+
+    def cached_bytes(self) -> int:
+        return pyopencl_pools.cached_bytes(self._pool)
+
+    def empty_cache(self) -> None:
+        self._pool.free_held()
+
+
+def context_of(memory: cl.MemoryObjectHolder) -> cl.Context:
+    return cast("cl.Context", memory.get_info(cl.mem_info.CONTEXT))
 
 
 def construct_pooled(
@@ -50,11 +103,8 @@ def construct_pooled(
             allocation.guards.describe(array.shape, array.dtype)
 
 
-def guarded_twin(context: cl.Context, nbytes: int, flags: int, content: int = 0) -> Any:
-    """A buffer with guard bytes to use in place of a plain one, or None if none could stand for it.
-
-    `content` is the address of the host memory to copy, for a buffer that has the flag for that.
-    """
+def _guarded_twin(context: cl.Context, nbytes: int, flags: int, content: int = 0) -> Any:
+    """A buffer with guard bytes to use in place of a plain one, or None if none could stand for it."""
     if flags & _IN_HOST_MEMORY:
         return None
     pool = _pool_in(context)

@@ -1,4 +1,4 @@
-"""For tracking. What the observer cannot see of PyOpenCL: its arrays, and the hits in its pools."""
+"""Hooks what the observer cannot see of PyOpenCL: its arrays, and the hits in its pools."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from ..._backends.opencl import observing, pyopencl_pools
 from ..._backends.opencl.device import FULL
 from ..._backends.opencl.listing import account_of, all_devices
 from ..._backends.opencl.observer import native
-from ..._backends.opencl.observing import AllocatorOutOfMemoryError
 from ..._backends.patching import patch
 from ..._core.ledger import KEEPALIVE_ATTRIBUTE, ledger
 from ..._native.allocation import track_external
-from .. import decision
+from ..activity import activity_on
+from ..decision import decide
 from . import diversion
 from .existing import count_existing
 from .wrappers import array_constructor, pool_method
@@ -46,33 +46,28 @@ class _Hooks:
     def count_fresh(self, array: Any) -> None:
         """An array has taken its memory straight from the driver."""
         if array.nbytes and (allocation := native.allocation_under(array.base_data.int_ptr)) is not None:
-            account = self._latest = cast("Account", allocation.totals.device)
-            account.fresh_arrays += 1
-            account.fresh_array_bytes += array.nbytes
+            self._latest = cast("Account", allocation.totals.device)
+            seen = activity_on(self._latest)
+            seen.fresh_arrays += 1
+            seen.fresh_array_bytes += array.nbytes
 
     def _account(self, theirs: Any, made: Any) -> Account:
         """An SVM pool does not tell its context, so its device is taken to be the last one seen."""
-        if (known := pyopencl_pools.known.get(id(theirs))) is not None:
-            return known[1]
+        if (known := pyopencl_pools.accounts.get(id(theirs))) is not None:
+            return known
         if isinstance(made, cl.MemoryObjectHolder):
-            self._latest = account_of(_context_of(made).devices[0])
+            self._latest = account_of(diversion.context_of(made).devices[0])
         return self._latest or account_of(all_devices()[0])
 
     def from_pool(self, theirs: Any, made: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         nbytes = _requested(args, kwargs)
         if made is None or not nbytes:
             return made
-        if ledger.sanitizer is not None and isinstance(made, cl.MemoryObjectHolder):
-            twin = diversion.guarded_twin(_context_of(made), nbytes, made.flags)
-            if twin is not None:
-                return twin
         account = self._account(theirs, made)
-        if ledger.run_limit_for is not None:
-            decision.admit(account, nbytes, AllocatorOutOfMemoryError)
+        if (ours := decide(diversion.PoolRequest(account, theirs, made, nbytes))) is not None:
+            return ours
         setattr(made, KEEPALIVE_ATTRIBUTE, track_external(account, nbytes))
         pyopencl_pools.note(theirs, account)
-        if ledger.run_limit_for is not None:
-            pyopencl_pools.keep_under_cap(theirs, account)
         return made
 
     def pool_failed(
@@ -82,24 +77,9 @@ class _Hooks:
             ledger.note_failure(self._account(theirs, None), _requested(args, kwargs))
 
 
-def _context_of(memory: cl.MemoryObjectHolder) -> cl.Context:
-    return cast("cl.Context", memory.get_info(cl.mem_info.CONTEXT))
-
-
 def _requested(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
     """The size as it was asked for, and not as the pool rounds it."""
     return int(next(iter([*args, *kwargs.values()])))
-
-
-def _intercept(account: Account, context: int, nbytes: int, flags: int | None, content: int) -> Any:
-    """See `native.intercept_with`."""
-    if ledger.sanitizer is not None and flags is not None:
-        twin = diversion.guarded_twin(cl.Context.from_int_ptr(context), nbytes, flags, content)
-        if twin is not None:
-            return twin
-    if ledger.run_limit_for is not None:
-        decision.admit(account, nbytes, AllocatorOutOfMemoryError)
-    return None
 
 
 def _ending_its_count(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -141,14 +121,16 @@ def hook(undo: ExitStack) -> list[str]:
     """Hook PyOpenCL, and return what the hooks fail to see."""
     if not observing.start():
         return ["PyOpenCL's memory, as devmem cannot watch OpenCL's calls on this system"]
-    native.intercept_with(_intercept)
+    native.intercept_with(lambda *fields: decide(diversion.BufferRequest(*fields)))
     undo.callback(native.intercept_with, None)
     undo.callback(pyopencl_pools.forget_all)
     patch(undo, cl.MemoryObject, "from_int_ptr", _expecting_a_new_object(cl.MemoryObject.from_int_ptr))
     for pool, (giving, memory, taking) in _POOLS.items():
         if hasattr(pyopencl.tools, pool):  # SVM needs OpenCL 2.
             for method in giving:
-                _wrap(undo, getattr(pyopencl.tools, pool), method, pool_method, _hooks, pyopencl_pools.known)
+                _wrap(
+                    undo, getattr(pyopencl.tools, pool), method, pool_method, _hooks, pyopencl_pools.accounts
+                )
             for method in taking:
                 _wrap(undo, getattr(pyopencl.tools, memory), method, _ending_its_count)
     return count_existing()

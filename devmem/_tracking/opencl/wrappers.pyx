@@ -40,7 +40,7 @@ def array_constructor(original, hooks):
     def construct(array, *args, **kwargs):
         is_new = (args[DATA] if len(args) > DATA else kwargs.get("data")) is None
         is_plain = is_new and (args[ALLOCATOR] if len(args) > ALLOCATOR else kwargs.get("allocator")) is None
-        if is_new and (process.sanitizer is not None or (is_plain and process.pooling)):
+        if is_new and process.diverts(is_plain):
             return hooks.construct_pooled(original, array, args, kwargs, is_plain)
         original(array, *args, **kwargs)
         if is_plain:
@@ -49,10 +49,10 @@ def array_constructor(original, hooks):
     return construct
 
 
-def pool_method(original, hooks, dict known_pools not None):
+def pool_method(original, hooks, dict accounts not None):
     """Stands for a method by which one of PyOpenCL's pools gives out memory. Its hits never reach OpenCL.
 
-    This counts a plain request to one of `known_pools` by itself, and leaves all others to `hooks`.
+    This counts a plain request to a pool whose id is in `accounts`, and leaves all others to `hooks`.
     """
 
     def allocate(pool, *args, **kwargs):
@@ -64,11 +64,11 @@ def pool_method(original, hooks, dict known_pools not None):
             raise
         finally:
             count_devmem_calls(-1)
-        known = known_pools.get(id(pool))
-        if known is None or len(args) != 1 or process.sanitizer is not None or process.run_limit_for is not None:
+        account = accounts.get(id(pool))
+        if account is None or len(args) != 1 or not process.only_counts(False):
             return hooks.from_pool(pool, made, args, kwargs)
         if args[0] and made is not None:
-            setattr(made, TAG, track_external(known[1], args[0]))
+            setattr(made, TAG, track_external(account, args[0]))
         return made
 
     return allocate

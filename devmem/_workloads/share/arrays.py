@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import mmap
 import os
-import sys
 import weakref
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, SupportsIndex, TypeVar, overload
@@ -12,8 +11,8 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, SupportsIndex, TypeV
 import numpy as np
 
 from ..._core.errors import ReleasedError
+from ..._core.ledger import ledger
 from ..._core.weak import live_values
-from ..._native.sites import describe
 from ..memory_maps import address, bases, evict, file_map, span
 from . import shared_files
 from .shared_files import Locator
@@ -187,5 +186,4 @@ def share(array: ArrayLike) -> Share[Any]:
             f"cannot share this {type(array).__name__}: dtype {host.dtype} holds Python objects, which "
             "belong to one process. Use a numeric dtype."
         )
-    caller = sys._getframe(1)
-    return Share(host, describe(caller.f_code.co_filename, caller.f_lineno, caller.f_code.co_name))
+    return Share(host, str(ledger.sites.caller()))

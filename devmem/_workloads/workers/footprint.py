@@ -9,7 +9,7 @@ import psutil
 
 from ..._api import trim
 from ..._backends.meters import all_nvidia_bytes
-from ..._diagnostics.snapshot import books
+from ..._diagnostics.books import books
 from ..share.arrays import evict_shares
 
 _OWN_MEMORY = ("RssAnon:", "RssShmem:", "VmSwap:")

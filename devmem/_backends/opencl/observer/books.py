@@ -7,7 +7,6 @@ import functools
 import os
 import sys
 import threading
-import weakref
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...._core import log
@@ -23,7 +22,6 @@ from . import native
 
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from contextlib import ExitStack
 
     from ...._core.backend import Meter
     from ...._core.ledger import Account
@@ -31,6 +29,13 @@ if TYPE_CHECKING:
     from .native import Loader
 
 OTHER_CONTEXT, _RELEASE = 2, 3  # As in `Misuse` of records.h.
+# OpenCL's names for what is asked of a device.
+_TYPE, _MAX_MEM_ALLOC_SIZE, _GLOBAL_MEM_SIZE, _NAME, _PARENT_DEVICE = 0x1000, 0x1010, 0x101F, 0x102B, 0x1042
+_NVIDIA_PCI = (0x400A, 0x4008, 0x4009)  # The domain, the bus and the slot.
+_TYPE_CPU = 2
+
+# Once PyOpenCL is hooked: the addresses of its devices, whose order gives each its id.
+numbered: list[Callable[[], list[int]]] = []
 
 
 @functools.cache
@@ -53,20 +58,6 @@ def _collect() -> None:
             "devmem's, call used_on() with its queue.",
             os.fsdecode(path),
         )
-
-
-def track(undo: ExitStack) -> None:
-    """Count what any library allocates by itself, until `undo` closes."""
-    start()
-    native.track(True)
-    undo.callback(_stop_tracking)
-
-
-def _stop_tracking() -> None:
-    native.track(False)
-    native.collect()
-    for account in list(ledger.accounts.values()):
-        account.seen_contexts.clear()
 
 
 # The native module calls the rest.
@@ -135,27 +126,6 @@ def refused(fields: tuple[int, bool, int, int, int], calls: list[CallSite] | Non
     if ledger.on_misuse is not None:
         made_at = ledger.sites.key_of(refusal.made_at)
         ledger.on_misuse(Misuse(*refusal.explain(), refusal.nbytes, made_at), calls)
-
-
-class _ContextToken:
-    """The observer keeps it for as long as the program holds a context."""
-
-
-def context_made(account: Account, address: int, calls: list[CallSite] | None) -> object:
-    token, key = _ContextToken(), object()
-    account.count_context(calls)
-    account.seen_contexts[key] = address
-    weakref.finalize(token, account.seen_contexts.pop, key, None).atexit = False
-    return token
-
-
-# OpenCL's names for what is asked of a device.
-_TYPE, _MAX_MEM_ALLOC_SIZE, _GLOBAL_MEM_SIZE, _NAME, _PARENT_DEVICE = 0x1000, 0x1010, 0x101F, 0x102B, 0x1042
-_NVIDIA_PCI = (0x400A, 0x4008, 0x4009)  # The domain, the bus and the slot.
-_TYPE_CPU = 2
-
-# Once PyOpenCL is hooked: the addresses of its devices, whose order gives each its id.
-numbered: list[Callable[[], list[int]]] = []
 
 
 def account_of(loader: Loader, device: int) -> tuple[Account, bool]:

@@ -1,11 +1,11 @@
 # Acts on the observer's notices, with the help of books.py. native.pyx includes this file.
 
 cdef ProcessTotals _process = None
-cdef object _books = None, _intercept = None
+cdef object _books = None, _intercept = None, _context_made = None
 cdef dict _accounts = {}  # By the address of the device.
 cdef bint _is_collecting = False
 # Its `error` is what a refused allocation is to raise. `failed` is the size of one that the driver refused.
-cdef object _thread = _local()
+cdef object _thread = threading.local()
 cdef bint _has_thread_state = False  # Whether any thread may have either, which saves looking.
 
 
@@ -15,9 +15,13 @@ def listen(ProcessTotals process not None, books, unsigned long main_thread):
     records.launch_count = &process.clock.launch_count
 
 
-def track(bint on):
-    """Whether to count what the libraries allocate by themselves."""
-    records.is_tracking = on
+def track(context_made):
+    """Count what the libraries allocate by themselves, or with None no longer.
+
+    `context_made(account, address, calls)` returns what to keep for as long as a new context lives.
+    """
+    global _context_made
+    _context_made, records.is_tracking = context_made or _context_made, context_made is not None
 
 
 def intercept_with(function):
@@ -156,7 +160,7 @@ cdef int _hear(Notice &notice, list calls) except -1:
     elif notice.kind == MEMORY_MADE:
         _keep(lease, track_external(_account_of(notice), notice.nbytes, 0, calls, -notice.invocation))
     elif notice.kind == CONTEXT_MADE:
-        _keep(lease, _books.context_made(_account_of(notice), <size_t>notice.context, calls))
+        _keep(lease, _context_made(_account_of(notice), <size_t>notice.context, calls))
     elif calls is not None or notice.code == CL_INVALID_BUFFER_SIZE or _is_second_failure(notice.nbytes):
         _books.failed(_account_of(notice), notice.nbytes, notice.code == OVER_LIMIT, calls)
     return 0
@@ -190,7 +194,7 @@ cdef cl_mem _admit(
             vars(_thread).clear()
         _catch_up()
         account = _account_of(notice)
-        if _intercept is not None and (_process.sanitizer is not None or _process.run_limit_for is not None):
+        if _intercept is not None and not _process.only_counts(False):
             plain_flags = flags if is_replaceable else None
             twin = _intercept(account, <size_t>notice.context, notice.nbytes, plain_flags, <size_t>content)
             if twin is not None:

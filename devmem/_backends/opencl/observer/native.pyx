@@ -1,6 +1,6 @@
 """Python's side of the observer, which is the C++ in this folder. It imports neither PyOpenCL nor NumPy."""
 
-from _thread import _local
+import threading
 
 cimport cython
 from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
