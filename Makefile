@@ -37,9 +37,11 @@ test-gpu:
 	$(PYTHON) -m tests.gpu $(if $(STANDIN),--standin)
 
 soak: soak-asan
-	$(BIN)/python -m pytest --guard-bytes -k 'not recorded' tests/contract tests/stress/test_chaos.py \
+	$(BIN)/python -m pytest --guard-bytes -k 'not recorded' tests/core/buffers tests/core/contexts \
+		tests/core/ordering tests/core/pools tests/ownership/test_scopes.py tests/ownership/test_use.py \
+		tests/tracking/test_pooled_arrays.py tests/diagnostics/test_snapshots.py tests/stress/test_chaos.py \
 		tests/test_examples.py $(ARGS)
-	$(BIN)/python -m pytest --soak tests/core tests/stress tests/workloads $(ARGS)
+	$(BIN)/python -m pytest --soak tests/native tests/stress tests/workloads $(ARGS)
 
 # A copy of the package, compiled with AddressSanitizer. Python's own allocator would hide its objects.
 # It also hides where PyOpenCL's loader and NVRTC look for their libraries, hence LD_LIBRARY_PATH.
@@ -54,8 +56,8 @@ soak-asan: $(VENV)/.built $(VENV)/.tools
 		ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc PYTHONPATH=$(CURDIR)/build/asan/lib \
 		$(BIN)/python -P -m pytest --import-mode=append --capture=sys --sanitized \
 		-k 'not (flat or recorded or any_driver_call or (frees_its_memory or give_it_back or stays_small) and opencl)' \
-		tests/core tests/contract tests/backends tests/sanitizer tests/stress \
-		tests/diagnostics/test_peak.py tests/diagnostics/test_by_default.py $(ARGS)
+		tests/native tests/core tests/ownership tests/backends tests/tracking tests/stress \
+		tests/diagnostics/test_snapshots.py tests/diagnostics/test_peak.py tests/diagnostics/test_by_default.py $(ARGS)
 
 # The wheel is for this Python version, and for Linux systems with a C library as new as its tag says.
 wheel: $(VENV)/.made

@@ -2,8 +2,10 @@
 
 import ctypes
 import gc
+import json
 import os
 import signal
+import textwrap
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,7 +16,7 @@ import devmem
 from devmem._native import block_pool
 from tests import standin
 from tests.rigs import RIGS
-from tests.support import ROOT, GiB, MiB
+from tests.support import ROOT, GiB, MiB, python
 from tests.untrack import forget_the_checks
 
 _M_MMAP_THRESHOLD = -3
@@ -117,3 +119,27 @@ def small_card(backend):
 def soak(request):
     """Whether randomised tests should run long."""
     return request.config.getoption("--soak")
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """Runs a program under `devmem run`."""
+
+    def launch(code, *flags, arguments=(), **options):
+        (tmp_path / "job.py").write_text(textwrap.dedent(code))
+        return python("-m", "devmem", "run", *flags, "job.py", *arguments, cwd=tmp_path, **options)
+
+    return launch
+
+
+@pytest.fixture
+def examine(launch, tmp_path):
+    """Runs a program, and gives its exit code, the lines of its report, and the "run" of its JSON."""
+
+    def examine(code, flags=(), **options):
+        result = launch(code, "--fail-on-leak", "--json", "out.json", *flags, **options)
+        text = result.stderr[result.stderr.rindex("\ndevmem: ") + 1 :]
+        assert "of its samples" not in text and "Exception ignored" not in result.stderr, result.stderr
+        return result.returncode, text.splitlines(), json.loads((tmp_path / "out.json").read_text())["run"]
+
+    return examine

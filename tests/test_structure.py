@@ -86,6 +86,17 @@ def test_no_folder_has_more_than_fifteen_modules():
     assert max(Counter(path.parent for path in modules).values()) <= 15
 
 
+def test_each_private_part_of_another_package_is_listed_with_a_test_that_exists():
+    page = (ROOT / "docs/architecture.md").read_text()
+    table = page[page.index("## Private parts of others") :].split("\n## ")[0]
+    tests = re.findall(r"\[`(test_\w+)`\]\(\.\./(.*?)\)", table)
+    assert tests and all(f"def {name}(" in (ROOT / file).read_text() for name, file in tests)
+    owners = "asyncio|cl|cupy|gc|memory|multiprocessing|np|pyopencl|sys|threading|torch"
+    for path in SOURCES:
+        for name in re.findall(rf"(?<![\w.])(?:{owners})(?:\.\w+)*?\.(_[a-z]\w+)", path.read_text()):
+            assert name in table, (path, name)
+
+
 def test_no_module_patches_a_class_or_another_module_as_it_loads():
     for path in [path for path in SOURCES if path.suffix == ".py"]:
         for statement in ast.parse(path.read_text()).body:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import devmem
-from tests.cli.test_run import UPLOAD
+from tests.run.test_run import UPLOAD
 from tests.support import KiB, MiB, here, run
 
 pytestmark = pytest.mark.usefixtures("backend")

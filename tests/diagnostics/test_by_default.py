@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import devmem
-from tests.cli.test_run import UPLOAD
+from tests.run.test_run import UPLOAD
 from tests.support import KiB, MiB, here, run
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -60,7 +60,7 @@ def test_every_kind_of_older_opencl_memory_counts_unless_it_was_released():
     run("""
         import devmem, pyopencl as cl
         from pyopencl.characterize import has_coarse_grain_buffer_svm
-        from tests.backends.opencl.test_hooks import MAKERS
+        from tests.tracking.opencl.test_hooks import MAKERS
         queue = cl.CommandQueue(context := cl.create_some_context(False))
         makers = [each for name, each in MAKERS.items()
                   if "svm" not in name.lower() or has_coarse_grain_buffer_svm(queue.device)]

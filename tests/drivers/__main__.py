@@ -5,19 +5,21 @@ import subprocess
 import sys
 
 from tests import debian
+from tests.suites import CONTRACT
 from tests.versions.environments import Environment, requirements
 from tests.versions.running import main
 
 RUNS = {
-    "contract": ["--backend=opencl", "tests/contract"],
-    "comparison and back end": ["--backend=opencl", "tests/backends/opencl"],
-    "sanitizer": ["--backend=opencl", "tests/sanitizer"],
+    "contract": ["--backend=opencl", *CONTRACT],
+    "comparison and back end": ["--backend=opencl", "tests/backends/opencl", "tests/tracking/opencl"],
+    "sanitizer on kernels": ["--backend=opencl", "tests/core/sanitizer/test_kernels.py"],
     "checks": [
         *("--backend=opencl", "tests/diagnostics/test_by_default.py", "tests/diagnostics/test_peak.py"),
-        "tests/cli/test_faults.py::test_released_memory_that_queued_work_keeps_is_a_backlog",
+        "tests/run/test_faults.py::test_released_memory_that_queued_work_keeps_is_a_backlog",
     ],
     "examples and batches": [
-        *("--backend=opencl", "tests/test_examples.py", "tests/workloads/test_batches.py", "-k", "not dask")
+        *("--backend=opencl", "tests/test_examples.py", "tests/workloads/batches/test_batches.py"),
+        *("-k", "not dask"),
     ],
 }
 

@@ -14,6 +14,8 @@ from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
+from tests.suites import CONTRACT
+
 ROOT = Path(__file__).resolve().parents[2]
 TIME_LIMIT = 460  # Seconds. The rest of the eight minutes is for stopping a step that overruns.
 KEPT_FOR_EACH_LATER_STEP = 60  # So that a test that hangs does not cost the results of the other steps.
@@ -21,23 +23,18 @@ KEPT_FOR_EACH_LATER_STEP = 60  # So that a test that hangs does not cost the res
 SMOKE_LIMIT = 45
 SMOKE_TESTS = [
     *("tests/gpu/test_kernels.py", "tests/gpu/test_graphs.py"),
-    *("tests/backends/cuda/test_random_programs.py", "tests/contract/test_buffers.py"),
+    *("tests/backends/cuda/test_random_programs.py", "tests/core/buffers/test_buffers.py"),
 ]
 TESTS = [
-    *("tests/gpu", "tests/backends/cuda", "tests/contract", "tests/workloads/test_batches.py"),
-    *(
-        "tests/sanitizer/test_buffers.py",
-        "tests/test_examples.py",
-        "tests/stress/test_chaos.py",
-        "-k",
-        "not dask",
-    ),
+    *("tests/gpu", "tests/backends/cuda", "tests/tracking/cuda", *CONTRACT),
+    *("tests/workloads/batches/test_batches.py", "tests/test_examples.py", "tests/stress/test_chaos.py"),
+    *("-k", "not dask"),
 ]
 # They get a process of their own, as devmem reports and trims PyTorch's memory once it has started.
 PYTORCH_TESTS = ["tests/gpu/test_pytorch.py", "tests/backends/pytorch"]
 NEEDS = {
-    "tests/contract/test_scopes.py": "attrs",
-    "tests/contract/test_views.py": "hypothesis",
+    "tests/ownership/test_scopes.py": "attrs",
+    "tests/core/buffers/test_views.py": "hypothesis",
     "tests/gpu/test_nvml.py": "pynvml",
     **dict.fromkeys(PYTORCH_TESTS, "torch"),
 }
@@ -48,10 +45,11 @@ def steps(on_standin, left_out):
     pytest = ["-m", "pytest", "-q", "-rfEs", "--tb=short", "--show-capture=no", "--backend=cuda"]
     pytest += [] if on_standin else ["--require-gpu"]
     ignored = [f"--ignore={path}" for path in {*left_out, *SMOKE_TESTS, *PYTORCH_TESTS}]
+    named = [each for each in TESTS if each not in left_out]  # pytest ignores no file that is named.
     return {
         "build": ["setup.py", "-q", "build_ext", "--inplace"],
         "smoke": [*pytest, *SMOKE_TESTS],
-        "tests": [*pytest, *TESTS, *ignored],
+        "tests": [*pytest, *named, *ignored],
         **({"PyTorch tests": [*pytest, *PYTORCH_TESTS]} if find_spec("torch") else {}),
         "benchmarks": ["-m", "benchmarks", "cuda"],
     }

@@ -10,15 +10,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tests.suites import CONTRACT
 from tests.support import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-TOOLS = ["pytest", "pytest-timeout", "attrs", "h5py", "hypothesis", "ipython"]
+TOOLS = ["pytest", "pytest-timeout", "anyio", "attrs", "h5py", "hypothesis", "ipython", "trio"]
 # The stand-in needs NVIDIA's headers, and CuPy needs them and NVRTC to compile kernels.
 CUDA_12 = [f"nvidia-cuda-{part}-cu12==12.1.*" for part in ("runtime", "nvcc", "nvrtc")]
 CUDA_13 = [f"nvidia-cuda-{part}==13.0.*" for part in ("runtime", "crt", "nvrtc", "cccl")]
 
-CUDA_TESTS = ["--backend=cuda", "tests/standin", "tests/contract", "tests/backends/cuda"]
+CUDA_TESTS = ["--backend=cuda", "tests/standin", *CONTRACT, "tests/backends/cuda", "tests/tracking/cuda"]
 
 
 def requirements(*extras):
@@ -71,9 +72,9 @@ OLDEST = Environment(
     [*lowest(requirements("pocl", "cuda12")), *CUDA_12],
     {
         "both back ends": [
-            *("tests/standin", "tests/core", "tests/contract", "tests/backends", "tests/diagnostics"),
-            *("tests/cli", "tests/workloads/test_batches.py", "tests/workloads/test_sources.py"),
-            *("tests/sanitizer", "tests/test_examples.py", "-k", "not dask and not pyclesperanto"),
+            *("tests/standin", "tests/native", "tests/core", "tests/ownership", "tests/backends"),
+            *("tests/tracking", "tests/diagnostics", "tests/run", "tests/cli", "tests/workloads/batches"),
+            *("tests/test_examples.py", "--ignore=tests/run/show", "-k", "not dask and not pyclesperanto"),
         ]
     },
     # CuPy 13 does not look in NVIDIA's wheels by itself.

@@ -6,12 +6,11 @@ import itertools
 import math
 import operator
 from collections import Counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..._core.units import format_bytes
 from ..._diagnostics.templating import render
 from ..._native.sites import describe
-from .flame import flame_graph
 from .text import reservations, rows, summary, verdict
 
 if TYPE_CHECKING:
@@ -105,7 +104,7 @@ def render_page(report: Report) -> str:
         rows=table[:_MAX_ROWS],
         rows_left_out=max(len(table) - _MAX_ROWS, 0),
         colours=colours,
-        flame=flame_graph(run["peak"]),
+        flame=_flame_graph(run["peak"]),
         has_data=has_data,
         width=_WIDTH,
         height=_HEIGHT,
@@ -119,3 +118,40 @@ def render_page(report: Report) -> str:
         layers=_stacked(by_line, leading),
         rest=by_line.area(series["live"]),
     )
+
+
+class _Box(NamedTuple):
+    """One call in the flame graph of the peak. It is as wide as the memory that was alive under it."""
+
+    where: str
+    depth: int
+    start: int  # In bytes from the left edge.
+    nbytes: int
+
+
+class _Call:
+    def __init__(self) -> None:
+        self.nbytes = 0
+        self.callees: dict[str, _Call] = {}
+
+
+def _flame_graph(peak: dict[str, Any]) -> list[_Box]:
+    """The first box is the whole peak. Each call lies below its caller, with the largest on the left."""
+    if not peak["bytes"]:
+        return []
+    root = _Call()
+    for stack in peak["stacks"]:
+        call = root
+        for each in stack["calls"]:
+            call = call.callees.setdefault(describe(each["file"], each["line"], each["function"]), _Call())
+            call.nbytes += stack["bytes"]
+    boxes = [_Box("all", 0, 0, peak["bytes"])]
+    _place(root, 1, 0, boxes)
+    return boxes
+
+
+def _place(caller: _Call, depth: int, start: int, boxes: list[_Box]) -> None:
+    for where, call in sorted(caller.callees.items(), key=lambda item: -item[1].nbytes):
+        boxes.append(_Box(where, depth, start, call.nbytes))
+        _place(call, depth + 1, start, boxes)
+        start += call.nbytes

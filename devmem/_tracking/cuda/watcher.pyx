@@ -9,9 +9,9 @@ from ..._native.allocation cimport track_external
 from ..._native.counters cimport ProcessTotals
 from ..._native.slots cimport get_field
 
-from ..._backends.cuda.cupy_pools import pending
+from ..._backends.cuda import cupy_pools
 from ..._backends.cuda.pointer import PoolMemory
-from ..._core.ledger import KEEPALIVE_ATTRIBUTE, ledger
+from ..._core import ledger as _books
 
 
 class WatchedMemory(BaseMemory):
@@ -27,9 +27,9 @@ cdef enum:
     LARGE = 1 << 20
     RECENT = 1021
 
-cdef ProcessTotals process = ledger
-cdef str TAG = KEEPALIVE_ATTRIBUTE
-cdef object pool_memory = PoolMemory, watched_memory = WatchedMemory
+cdef ProcessTotals process = _books.ledger
+cdef str TAG = _books.KEEPALIVE_ATTRIBUTE
+cdef object pool_memory = PoolMemory, watched_memory = WatchedMemory, pending = cupy_pools.pending
 # The fields' descriptors, which save a search of the class for each use.
 cdef object MEM = MemoryPointer.mem, ADDRESS = MemoryPointer.ptr, DEVICE = MemoryPointer.device_id
 

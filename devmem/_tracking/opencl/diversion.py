@@ -22,6 +22,8 @@ from .wrappers import pooled_buffer
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from pyopencl.tools import MemoryPool
+
     from ..._core.ledger import Account
     from ..._core.pools.policy import DevicePool
 
@@ -56,7 +58,7 @@ class PoolRequest(Request):
 
     error = AllocatorOutOfMemoryError
 
-    def __init__(self, account: Account, pool: Any, made: Any, nbytes: int) -> None:
+    def __init__(self, account: Account, pool: MemoryPool, made: Any, nbytes: int) -> None:
         self._account, self._pool, self._made, self.nbytes = account, pool, made, nbytes
 
     def account(self) -> Account:

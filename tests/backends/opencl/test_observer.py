@@ -349,7 +349,7 @@ def test_ctrl_c_inside_an_allocation_reaches_the_program(monkeypatch):
     context = devmem.context().handle
     with devmem.install(), devmem.sanitize():
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(diversion, "guarded_twin", interrupt)
+            patch.setattr(diversion.BufferRequest, "divert", interrupt)
             cl.Buffer(context, 1, 8)
         assert cl_array.zeros(devmem.context().queue, 8, "u1").get().tolist() == [0] * 8
 

@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
-from tests.cli.test_findings import kinds
-from tests.cli.test_run import UPLOAD
+from tests.run.test_findings import kinds
+from tests.run.test_run import UPLOAD
 from tests.support import MiB
 
 pytestmark = [pytest.mark.only("opencl"), pytest.mark.usefixtures("backend")]

@@ -3,9 +3,9 @@
 import pytest
 
 from tests.backends.opencl import client
-from tests.cli.test_findings import kinds
-from tests.cli.test_run import UPLOAD
 from tests.marks import on_standin
+from tests.run.test_findings import kinds
+from tests.run.test_run import UPLOAD
 from tests.support import MiB
 
 LIBRARY = """

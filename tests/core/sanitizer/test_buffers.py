@@ -200,7 +200,7 @@ def test_it_is_off_outside_its_block(stray):
 def test_the_environment_turns_it_on_and_damage_is_logged_at_exit():
     code = """
         import devmem
-        from tests.sanitizer.conftest import write_at
+        from tests.core.sanitizer.conftest import write_at
         buf = devmem.alloc(10)
         write_at(buf.data, 10, 1)
     """

@@ -31,7 +31,7 @@ def script(backend, launch, tmp_path):
 
 
 OVERRUN = """
-    from tests.sanitizer.conftest import write_at
+    from tests.core.sanitizer.conftest import write_at
     x = empty(1000)
     write_at(x.data, 1000, {count}, queue=queue) if {count} else None
 """
@@ -99,7 +99,7 @@ def test_a_bad_limit_is_refused_before_the_script_runs(launch):
 def test_pytest_fails_only_the_test_that_writes_astray(backend, tmp_path):
     (tmp_path / "test_kernels.py").write_text(
         textwrap.dedent(START[backend])
-        + "from tests.sanitizer.conftest import write_at\n"
+        + "from tests.core.sanitizer.conftest import write_at\n"
         + "def test_bad(): write_at(empty(10).data, 10, 1, queue=queue)\n"
         + "def test_good(): write_at(empty(10).data, 9, 1, queue=queue)\n"
     )

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.cli.test_findings import kinds
+from tests.run.test_findings import kinds
 
 pytestmark = [pytest.mark.only("opencl"), pytest.mark.usefixtures("backend")]
 

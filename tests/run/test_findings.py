@@ -7,8 +7,8 @@ from pathlib import Path
 import pyopencl
 import pytest
 
-from tests.cli.test_run import UPLOAD
 from tests.marks import on_standin
+from tests.run.test_run import UPLOAD
 from tests.support import MiB
 
 

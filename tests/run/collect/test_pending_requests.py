@@ -4,7 +4,7 @@ import pytest
 
 import devmem
 from tests import standin
-from tests.cli.test_findings import kinds
+from tests.run.test_findings import kinds
 from tests.support import MiB
 
 pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.only("cuda")]

@@ -12,7 +12,7 @@ import zipapp
 import psutil
 import pytest
 
-from tests.cli.test_run import UPLOAD
+from tests.run.test_run import UPLOAD
 from tests.support import eventually, python
 
 pytestmark = [pytest.mark.only("opencl"), pytest.mark.usefixtures("backend")]
@@ -193,6 +193,20 @@ def test_the_scripts_own_modules_win_and_numpy_is_not_loaded_first(examine, tmp_
         (tmp_path / f"{name}.py").unlink()
     _, lines, _ = examine(f"{LEAK}leak()\nimport statistics, queue\nassert statistics.mine and queue.mine")
     assert "kept growing" in lines[0] and not [line for line in lines if "ended with" in line]
+
+
+def test_a_scripts_module_wins_over_one_that_importing_devmem_needs(tmp_path):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/ast.py").write_text("mine = True")
+    (tmp_path / "project/job.py").write_text("import ast; print(ast.mine)")
+    result = python("-m", "devmem", "run", "project/job.py", cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (0, "True\n") and "Error" not in result.stderr
+
+
+def test_the_error_that_ends_a_module_is_named(backend, tmp_path):
+    (tmp_path / "job.py").write_text(f"{UPLOAD[backend]}\nkept = new(4096)\nraise KeyError(1)")
+    result = python("-m", "devmem", "run", "-m", "job", cwd=tmp_path)
+    assert result.returncode == 1 and "the program ended with KeyError" in result.stderr
 
 
 def test_stdin_zip_applications_and_interpreter_options_work(tmp_path):

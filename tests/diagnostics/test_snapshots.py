@@ -10,7 +10,7 @@ import weakref
 import pytest
 
 import devmem
-from tests.support import KiB, MiB, here, python
+from tests.support import KiB, MiB, here, python, run
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -82,7 +82,7 @@ def test_report_names_a_steady_leak_by_the_40th_call():
                 line = here(-1)
                 devmem.report(file=out)
     *quiet, last = out.getvalue().splitlines()
-    assert "growing" not in "".join(quiet[:31]) and f"from tests/contract/{line})" in last
+    assert "growing" not in "".join(quiet[:31]) and f"from tests/diagnostics/{line})" in last
     assert line in last and "+1.0 MiB per call" in last and "about 59 calls left" in last
     assert last.count("growing") == 1
 
@@ -102,3 +102,28 @@ def test_an_interval_thins_the_lines(capsys):
     for _ in range(5):
         assert isinstance(devmem.report(interval=60), devmem.Snapshot)
     assert len(capsys.readouterr().err.splitlines()) == 1
+
+
+def test_a_snapshot_does_not_wait_for_a_library_that_is_half_imported(backend):
+    library = "cupy" if backend == "cuda" else "pyopencl"
+    run(
+        f"""
+        import sys, threading, devmem
+        library = {library!r}
+        is_half_way, may_go_on = threading.Event(), threading.Event()
+
+        def pause(event, arguments):
+            if event == "import" and arguments[0].startswith(library + ".") and not is_half_way.is_set():
+                is_half_way.set()
+                may_go_on.wait()
+
+        devmem.snapshot()
+        sys.addaudithook(pause)
+        importer = threading.Thread(target=__import__, args=[library])
+        importer.start()
+        assert is_half_way.wait(20) and devmem.snapshot().library_bytes == 0
+        may_go_on.set()
+        importer.join()
+    """,
+        timeout=60,
+    )
