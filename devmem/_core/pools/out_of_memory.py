@@ -61,9 +61,9 @@ def limit_of(pool: CachingPool) -> Limit:
 
 
 def explain_run_limit(account: Account, nbytes: int) -> str:
-    in_use, cap = format_bytes(account.in_use + account.external), format_bytes(account.run_limit)
+    in_use, limit = format_bytes(account.in_use + account.external), format_bytes(account.run_limit)
     return "\n".join([
-        f"cannot allocate {format_bytes(nbytes)} on {account.id}: {in_use} of the {cap} limit is in use.",
+        f"cannot allocate {format_bytes(nbytes)} on {account.id}: {in_use} of the {limit} limit is in use.",
         *_largest_holders(_device_rows(account)),
         "Free what you no longer need, or raise the --limit of devmem run.",
     ])  # fmt: skip

@@ -1,4 +1,4 @@
-"""Pools cut, merge, cap and give back memory."""
+"""Pools cut, merge, limit and give back memory."""
 
 import gc
 import pickle
@@ -113,7 +113,7 @@ def test_a_survivor_does_not_pin_a_segment_that_is_large_for_the_limit(first, su
 
 @pytest.mark.only("cuda")
 @pytest.mark.exact_figures
-def test_when_fragmentation_wins_the_error_says_how_much_is_pinned_and_by_which_line():
+def test_when_fragmentation_wins_the_error_says_how_much_is_fragmented_and_by_which_line():
     with devmem.Pool(limit="64MiB"):
         devmem.close([devmem.alloc(8 * MiB) for _ in range(8)])
         pairs, line = [(devmem.alloc(MiB), devmem.alloc(7 * MiB)) for _ in range(8)], here()
