@@ -133,6 +133,26 @@ def test_allocating_loads_no_diagnostics_workloads_or_asyncio(backend):
     """)
 
 
+def test_the_command_line_starts_without_the_slow_imports():
+    run("""
+        import sys, devmem._cli
+        assert "devmem._run.judge.combining" in sys.modules
+        assert not {"numpy", "dataclasses", "jinja2"} & set(sys.modules)
+    """)
+
+
+def test_each_public_name_loads_as_a_programs_first():
+    # An order of imports that works from one name can meet a half-loaded module from another.
+    run("""
+        import os, devmem
+        for name in devmem.__all__:
+            if not os.fork():
+                getattr(devmem, name)
+                os._exit(0)
+            assert os.wait()[1] == 0, name
+    """)
+
+
 def test_a_clone_that_was_never_built_says_so(tmp_path):
     shutil.copytree(ROOT / "devmem", tmp_path / "devmem", ignore=shutil.ignore_patterns("*.so", "*.pyd"))
     # -S keeps an editable install from supplying the missing modules.

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._core.units import format_bytes, plural
 from .._native.sites import describe
+from .figures import FIGURES, FORMAT
 from .templating import render
 
 if TYPE_CHECKING:
@@ -21,12 +22,6 @@ if TYPE_CHECKING:
     from .._core.ledger import Line
 
 _SITES_SHOWN = 10
-FORMAT = 1
-FIGURES = (
-    "live_bytes", "live_count", "retained_bytes", "cached_bytes", "reserved_bytes", "peak_bytes",
-    "external_bytes", "leaked_count", "driver_allocs", "context_count", "pinned_bytes", "library_bytes",
-    "library_cached_bytes",
-)  # fmt: skip
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import json
 from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 from .._core.units import format_bytes, plural
-from .._diagnostics.snapshot import FORMAT
+from .._diagnostics.figures import FORMAT
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence

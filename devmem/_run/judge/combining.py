@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ..._core.units import plural
-from ..._diagnostics.snapshot import FIGURES, FORMAT
+from ..._diagnostics.figures import FIGURES, FORMAT
 from ..._native.sites import describe
 from ..report import Finding, Report, absorb, by_seriousness
 from ..timeline import sum_timelines
