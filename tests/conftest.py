@@ -126,7 +126,7 @@ def launch(tmp_path):
     """Runs a program under `devmem run`."""
 
     def launch(code, *flags, arguments=(), **options):
-        (tmp_path / "job.py").write_text(textwrap.dedent(code))
+        (tmp_path / "job.py").write_text(textwrap.dedent(code), "utf-8")
         return python("-m", "devmem", "run", *flags, "job.py", *arguments, cwd=tmp_path, **options)
 
     return launch

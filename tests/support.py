@@ -20,7 +20,7 @@ def python(*arguments, env=None, cwd=None, timeout=120):
         env={**os.environ, **(env or {})},
         cwd=cwd,
         capture_output=True,
-        text=True,
+        encoding="utf-8",  # Not the locale's, which is ASCII once NVRTC 12.1 has compiled a kernel.
         timeout=timeout,
         check=False,
     )

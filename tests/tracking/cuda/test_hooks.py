@@ -46,6 +46,7 @@ def test_cupys_pool_serves_as_before_and_its_caches_are_no_leak():
 
 
 def test_allocators_set_later_are_seen_and_stay_after_close():
+    devmem.alloc(1).close()  # The first allocation replaces these functions for good, whatever tracking does.
     previous, mine = cupy.cuda.get_allocator(), cupy.cuda.MemoryPool()
     functions = (cupy.cuda.set_allocator, cupy.cuda.get_allocator, cupy.cuda.using_allocator)
     try:
