@@ -22,6 +22,8 @@ CELL, SMALL, LIMIT = 64, 8 * 64, 400 * 64
 PICK = st.integers(0, 1000)
 NBYTES = st.integers(1, 24 * CELL) | st.sampled_from([CELL, 2 * CELL, SMALL])
 LIVE = "live"
+# Books are never freed. Thousands of finders, each with its large cache, would slow every later collection.
+SITES = SiteFinder(lambda file: Origin.USER)
 
 
 class NoFitError(MemoryError):
@@ -47,7 +49,7 @@ def bare_pool():
         alignment=CELL, index=0, current_index=None, current_queue=None, capture_probe=None,
         is_observed=False, wrap=lambda allocation, keepalive: keepalive,
     )  # fmt: skip
-    pool = NativePool(DeviceTotals(ProcessTotals(SiteFinder(lambda file: Origin.USER))), source, BarePolicy())
+    pool = NativePool(DeviceTotals(ProcessTotals(SITES)), source, BarePolicy())
     pool.small_size, pool.idle_ratio, pool.busy_ratio, pool.limit = SMALL, 2, 4, LIMIT
     return pool
 
