@@ -13,7 +13,7 @@ from .._native.counters import DeviceTotals, ProcessTotals, SiteTotals
 from .._native.sites import SiteFinder
 from .._native.stacks import StackTable
 from .errors import fork_error
-from .origins import origin_of, waiting_frame
+from .origins import origin_of, waiting_calls
 from .weak import live_values
 
 if TYPE_CHECKING:
@@ -134,7 +134,7 @@ class Ledger(ProcessTotals):
         return track_external(account, nbytes, address, [self._before_tracking])
 
     def new_stack_table(self) -> StackTable:
-        return StackTable(self.sites, self.peaks, self.clock, partial(waiting_frame, self.sites))
+        return StackTable(self.sites, self.peaks, self.clock, partial(waiting_calls, self.sites))
 
     def allocation_under(self, value: object) -> Allocation | None:
         """For one of the `handle_types`: the allocation that it holds."""

@@ -13,8 +13,6 @@ from typing import TYPE_CHECKING
 from .._native.sites import Origin
 
 if TYPE_CHECKING:
-    from types import FrameType
-
     from .._native.sites import CallSite, SiteFinder
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -56,18 +54,17 @@ def is_waiting(innermost: CallSite) -> bool:
     return innermost.origin != Origin.USER and bool(_WAITING.search(innermost.key[0]))
 
 
-def waiting_frame(sites: SiteFinder, is_native: bool) -> FrameType | None:
+def waiting_calls(sites: SiteFinder, is_native: bool) -> list[CallSite]:
     """The main thread's, if that is waiting or is inside a library while another thread works.
 
     A wait inside a C library leaves no trace among Python's frames, so with `is_native` any line counts.
     """
     main = threading.main_thread().ident or 0
-    if is_native:  # This may be the main thread. A frame in one of its own variables would be a cycle.
-        return sys._current_frames().get(main)
-    if main == threading.get_ident() or (frame := sys._current_frames().get(main)) is None:
-        return None
-    innermost = sites.site_of(frame)
-    return frame if innermost.origin == Origin.LIBRARY or is_waiting(innermost) else None
+    if main == threading.get_ident() and not is_native:
+        return []
+    calls = sites.threads(main).get(main, [])
+    counts = is_native or (calls and (calls[0].origin == Origin.LIBRARY or is_waiting(calls[0])))
+    return calls if counts else []
 
 
 def _gpu_library_folders() -> tuple[str, ...]:

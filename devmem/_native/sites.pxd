@@ -64,7 +64,8 @@ cdef class SiteFinder:
     cpdef CallSite caller(self)
     cpdef CallSite user(self, list calls=*)
     cdef CallSite _new_site(self, tuple key)
-    cpdef CallSite site_of(self, frame)
+    cdef CallSite site_of(self, frame)
+    cdef CallSite _site_in_code(self, code, int offset, size_t instruction)
     cdef CallSite _search(self, int wanted)
     cdef CallSite _search_frame_objects(self, int wanted)
 

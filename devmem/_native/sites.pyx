@@ -12,6 +12,15 @@ cdef extern from "frames.h":
     size_t instruction_of(PyFrameObject *frame)
 
 
+cdef extern from "Python.h":
+    ctypedef struct PyCodeObject
+    object PyFrame_GetCode "(PyObject *)PyFrame_GetCode"(PyFrameObject *frame)
+    int PyFrame_GetLasti(PyFrameObject *frame)
+    int PyCode_Addr2Line(PyCodeObject *code, int offset)
+    bint PyGC_Disable()
+    bint PyGC_Enable()
+
+
 def printable(str text not None):
     """Users' text with line breaks and terminal controls written as escapes."""
     if text.isprintable():
@@ -29,6 +38,20 @@ def describe(file, line=0, function=""):
     with suppress(OSError):  # The working directory was deleted.
         file = file.removeprefix(os.getcwd() + os.sep)
     return in_full(file, line, function)
+
+
+cdef dict _positions_by_thread(only):
+    """For each running call, its code, its offset there and the address of its instruction."""
+    cdef dict positions = {}
+    cdef PyFrameObject *running
+    for thread, frame in sys._current_frames().items():
+        if only is None or thread == only:
+            positions[thread] = calls = []
+            while frame is not None:
+                running = <PyFrameObject *>frame
+                calls.append((PyFrame_GetCode(running), PyFrame_GetLasti(running), instruction_of(running)))
+                frame = frame_below(frame)
+    return positions
 
 
 @cython.final
@@ -100,24 +123,35 @@ cdef class SiteFinder:
             self._keys.append(key)
         return site
 
-    def threads(self):
-        """The calls that each thread is in, innermost first, by the thread's id. It keeps no frame."""
-        cdef dict threads = sys._current_frames()
-        for thread, frame in threads.items():
-            threads[thread] = calls = []
-            while frame is not None:
-                calls.append(self.site_of(frame))
-                frame = frame_below(frame)
-        return threads
+    def threads(self, only=None):
+        """The calls that each thread is in, innermost first, by the thread's id. `only` picks one id.
 
-    cpdef CallSite site_of(self, frame):
-        """Where a running frame is now."""
-        cdef size_t instruction = instruction_of(<PyFrameObject *>frame)
-        cdef CallSite site = <CallSite>self._cache[slot_of(instruction)]
-        if site.instruction != instruction:
-            code = frame.f_code
-            site = self._new_site((code.co_filename, frame.f_lineno or 0, code.co_name))
-            site.code, site.offset, site.instruction = code, frame.f_lasti, instruction
+        A frame that is held while its function returns keeps that function's arrays alive. Other threads can
+        run wherever Python does, so this runs none, not even a finalizer, until it has let go of the frames.
+        """
+        cdef bint collecting = PyGC_Disable()
+        try:
+            positions = _positions_by_thread(only)
+        finally:
+            if collecting:
+                PyGC_Enable()
+        return {
+            thread: [self._site_in_code(code, offset, instruction) for code, offset, instruction in calls]
+            for thread, calls in positions.items()
+        }
+
+    cdef CallSite site_of(self, frame):
+        """Where one of this thread's frames is now."""
+        cdef PyFrameObject *running = <PyFrameObject *>frame
+        code = PyFrame_GetCode(running)
+        return self._site_in_code(code, PyFrame_GetLasti(running), instruction_of(running))
+
+    cdef CallSite _site_in_code(self, code, int offset, size_t instruction):
+        cdef CallSite site = self.cached(instruction)
+        if site is None:
+            line = max(PyCode_Addr2Line(<PyCodeObject *>code, offset), 0)
+            site = self._new_site((code.co_filename, line, code.co_name))
+            site.code, site.offset, site.instruction = code, offset, instruction
             self._cache[slot_of(instruction)] = site
         return site
 

@@ -46,7 +46,7 @@ cdef class StackTable:
     cdef SiteFinder sites
     cdef Peaks peaks
     cdef Clock clock
-    cdef object waiting_frame
+    cdef object waiting_calls
     cdef StackTotals root
     cdef Py_ssize_t size
     cdef int64_t invocation_count
@@ -57,4 +57,5 @@ cdef class StackTable:
     cdef StackTotals _from_cache(self)
     cdef StackTotals _walk(self, list calls, int64_t *invocation)
     cdef int64_t _invocation_of(self, frame) noexcept
+    cdef int64_t _waiting_invocation(self, int height) except -1
     cdef StackTotals _caller(self, StackTotals stack, CallSite call, Py_ssize_t max_size)

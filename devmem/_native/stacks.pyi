@@ -1,5 +1,4 @@
 from collections.abc import Callable
-from types import FrameType
 from typing import final
 
 from .history import History
@@ -44,7 +43,7 @@ class StackTable:
         sites: SiteFinder,
         peaks: Peaks,
         clock: Clock,
-        waiting_frame: Callable[[bool], FrameType | None],
+        waiting_calls: Callable[[bool], list[CallSite]],
     ) -> None: ...
     @property
     def stacks(self) -> list[StackTotals]: ...

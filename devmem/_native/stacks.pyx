@@ -3,6 +3,9 @@
 The figures are exact, and depend only on the order of allocations, frees and launches.
 """
 
+import sys
+import threading
+
 cimport cython
 
 from .sites cimport FrameCursor, Origin, calling_frame, frame_below, own_frames
@@ -12,6 +15,11 @@ cdef extern from "frames.h":
     ctypedef struct PyFrameObject
     bint is_resumable(void *code)
     bint mark_as_seen(PyFrameObject *frame)
+
+
+cdef extern from "Python.h":
+    bint PyGC_Disable()
+    bint PyGC_Enable()
 
 
 cdef enum:
@@ -68,6 +76,11 @@ cdef class StackTotals(Tally):
             self.collected_bytes += nbytes
 
 
+cdef bint _may_be_a_step(CallSite call) noexcept:
+    """A generator is none, as it keeps one frame for all the steps of the loop that reads it."""
+    return call.origin == Origin.LIBRARY and not is_resumable(<void *>call.code)
+
+
 cdef StackTotals _new_stack(tuple calls):
     cdef StackTotals stack = StackTotals.__new__(StackTotals)
     stack.calls, stack.notice_at, stack.callers, stack.history = calls, 1, {}, History()
@@ -79,12 +92,12 @@ cdef class StackTable:
     """A tree of call stacks, from the innermost call outward. `stacks` lists those that have allocated.
 
     A library's own thread has no call of the user's, so its stack goes on with those of the thread that waits
-    for it. `waiting_frame(is_native)` gives that thread's frame, or None. `is_native` says that the
+    for it. `waiting_calls(is_native)` gives that thread's calls, if any. `is_native` says that the
     allocating thread runs no Python.
     """
 
-    def __init__(self, SiteFinder sites not None, Peaks peaks not None, Clock clock not None, waiting_frame):
-        self.sites, self.peaks, self.clock, self.waiting_frame = sites, peaks, clock, waiting_frame
+    def __init__(self, SiteFinder sites not None, Peaks peaks not None, Clock clock not None, waiting_calls):
+        self.sites, self.peaks, self.clock, self.waiting_calls = sites, peaks, clock, waiting_calls
         self.stacks, self.root = [], _new_stack(())
 
     cdef StackTotals current(self, CallSite site, device, list calls, int64_t invocation):
@@ -142,20 +155,24 @@ cdef class StackTable:
         cdef StackTotals stack = self.root
         cdef CallSite call
         cdef int user_calls = 0, library_calls = 0, depth = 0
+        cdef list listed = calls
         frame = calling_frame() if calls is None else None
         cdef bint is_own_thread = True
         entry = None  # The library's frame that the user's line called.
+        cdef int height = 0  # In a waiting thread, that frame's place from the outermost, which is 1.
         while stack is not None and user_calls < MAX_USER_CALLS:
             if frame is not None:
                 call = self.sites.site_of(frame)
-                # A generator keeps one frame for all the steps of the loop that reads it.
-                if call.origin == Origin.LIBRARY and not user_calls and not is_resumable(<void *>call.code):
+                if not user_calls and _may_be_a_step(call):
                     entry = frame
                 frame = frame_below(frame)
-            elif calls is not None and depth < len(calls):
-                call, depth = calls[depth], depth + 1
+            elif listed is not None and depth < len(listed):
+                call = listed[depth]
+                if not is_own_thread and not user_calls and _may_be_a_step(call):
+                    height = len(listed) - depth
+                depth += 1
             elif not user_calls and is_own_thread:
-                frame = self.waiting_frame(calls is not None and len(calls) < 2)
+                listed, depth = self.waiting_calls(calls is not None and len(calls) < 2), 0
                 # Where in the library the other thread is waiting is a matter of chance.
                 is_own_thread, entry, library_calls = False, None, MAX_LIBRARY_CALLS
                 continue
@@ -165,6 +182,8 @@ cdef class StackTable:
                 stack = self._caller(stack, call, MAX_STACKS)
         if entry is not None and user_calls:
             invocation[0] = self._invocation_of(entry)
+        elif height and user_calls:
+            invocation[0] = self._waiting_invocation(height)
         if stack is None or stack is self.root:
             stack = self._caller(self.root, self.sites.user(calls), MAX_LINES) or self.root
         return stack
@@ -178,6 +197,20 @@ cdef class StackTable:
             self.invocation_count += 1
             self.invocations[address] = self.invocation_count
         return self.invocations[address]
+
+    cdef int64_t _waiting_invocation(self, int height) except -1:
+        """The same for a frame of the main thread. As in `SiteFinder.threads`, no Python runs meanwhile."""
+        main, frames = threading.main_thread().ident, []
+        cdef bint collecting = PyGC_Disable()
+        try:
+            frame = sys._current_frames().get(main)
+            while frame is not None:
+                frames.append(frame)
+                frame = frame_below(frame)
+            return self._invocation_of(frames[len(frames) - height]) if height <= len(frames) else 0
+        finally:
+            if collecting:
+                PyGC_Enable()
 
     cdef StackTotals _caller(self, StackTotals stack, CallSite call, Py_ssize_t max_size):
         """`stack` with one more caller. None if that would be new, and the table has `max_size` already."""

@@ -10,7 +10,7 @@ from ..._backends import pytorch
 from ..._backends.opencl.observer import native as observer
 from ..._core import loader
 from ..._core.ledger import ledger
-from ..._core.origins import waiting_frame
+from ..._core.origins import waiting_calls
 from ..._diagnostics.books import books, with_readings
 from ..._diagnostics.library_pools import library_pools
 from ..._diagnostics.places import library_in
@@ -39,9 +39,7 @@ def calls_of_request(calls: list[CallSite] | None) -> list[CallSite]:
     """Those given, or else this thread's. For a library's own thread, the waiting script's follow."""
     sites = ledger.sites
     own = sites.threads()[threading.get_ident()] if calls is None else calls
-    if sites.user(own).origin == Origin.USER or waiting_frame(sites, len(own) < 2) is None:
-        return own
-    return own + sites.threads().get(threading.main_thread().ident or 0, [])
+    return own if sites.user(own).origin == Origin.USER else own + waiting_calls(sites, len(own) < 2)
 
 
 def picture(

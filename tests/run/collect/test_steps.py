@@ -18,9 +18,9 @@ def set_up(new, count):
 def frames(new):
     while True:
         yield new(4096)
-def in_the_background(make):
+def in_the_background(make, count=1):
     with concurrent.futures.ThreadPoolExecutor(1) as threads:
-        threads.submit(lambda: [kept.append(make(4096, "u1")) for _ in range(1)]).result()
+        threads.submit(lambda: [kept.append(make(4096, "u1")) for _ in range(count)]).result()
 """
 LAUNCH = {
     "opencl": 'k = cl.Program(q.context, "kernel void k(global char *x) {}").build().k\n'
@@ -69,6 +69,12 @@ for frame in range(60):
     launch(tables[0])
 """)
     assert (code, kinds(run)) == (leaks, ["growth"] * leaks)
+
+
+@pytest.mark.only("cuda")
+def test_what_a_librarys_thread_makes_in_one_call_is_one_step(with_library):
+    code, _, run = with_library("for _ in range(2): solver.in_the_background(cupy.empty, 100)")
+    assert (code, kinds(run)) == (0, [])
 
 
 @pytest.mark.only("cuda")
