@@ -63,8 +63,10 @@ def waiting_calls(sites: SiteFinder, is_native: bool) -> list[CallSite]:
     if main == threading.get_ident() and not is_native:
         return []
     calls = sites.threads(main).get(main, [])
-    counts = is_native or (calls and (calls[0].origin == Origin.LIBRARY or is_waiting(calls[0])))
-    return calls if counts else []
+    if is_native or not calls:
+        return calls
+    innermost = calls[0]
+    return calls if innermost.origin == Origin.LIBRARY or is_waiting(innermost) else []
 
 
 def _gpu_library_folders() -> tuple[str, ...]:

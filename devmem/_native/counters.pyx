@@ -5,11 +5,10 @@ from collections import namedtuple
 cimport cython
 
 from .peaks cimport Peak
+from .sites cimport PyGC_Disable, PyGC_Enable
 
 
 cdef extern from "Python.h":
-    bint PyGC_Disable()
-    bint PyGC_Enable()
     # Unlike the system's, this number is never given to a later thread.
     uint64_t own_thread "PyThreadState_GetID(PyThreadState_Get())"
 

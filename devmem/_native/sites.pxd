@@ -18,6 +18,12 @@ cdef extern from *:
     object frame_below "devmem_frame_below"(frame)
 
 
+cdef extern from "Python.h":
+    # For code that makes objects where no finalizer may run. Each says whether the collector was on.
+    bint PyGC_Disable()
+    bint PyGC_Enable()
+
+
 cdef extern from "frames.h":
     cdef cppclass FrameCursor:
         bint at_end()

@@ -17,8 +17,6 @@ cdef extern from "Python.h":
     object PyFrame_GetCode "(PyObject *)PyFrame_GetCode"(PyFrameObject *frame)
     int PyFrame_GetLasti(PyFrameObject *frame)
     int PyCode_Addr2Line(PyCodeObject *code, int offset)
-    bint PyGC_Disable()
-    bint PyGC_Enable()
 
 
 def printable(str text not None):

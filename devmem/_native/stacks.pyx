@@ -8,18 +8,13 @@ import threading
 
 cimport cython
 
-from .sites cimport FrameCursor, Origin, calling_frame, frame_below, own_frames
+from .sites cimport FrameCursor, Origin, PyGC_Disable, PyGC_Enable, calling_frame, frame_below, own_frames
 
 
 cdef extern from "frames.h":
     ctypedef struct PyFrameObject
     bint is_resumable(void *code)
     bint mark_as_seen(PyFrameObject *frame)
-
-
-cdef extern from "Python.h":
-    bint PyGC_Disable()
-    bint PyGC_Enable()
 
 
 cdef enum:
@@ -77,7 +72,7 @@ cdef class StackTotals(Tally):
 
 
 cdef bint _may_be_a_step(CallSite call) noexcept:
-    """A generator is none, as it keeps one frame for all the steps of the loop that reads it."""
+    """Whether it is a library's call, but no generator, which keeps one frame for a whole loop."""
     return call.origin == Origin.LIBRARY and not is_resumable(<void *>call.code)
 
 
@@ -199,7 +194,7 @@ cdef class StackTable:
         return self.invocations[address]
 
     cdef int64_t _waiting_invocation(self, int height) except -1:
-        """The same for a frame of the main thread. As in `SiteFinder.threads`, no Python runs meanwhile."""
+        """`_invocation_of` a frame of the main thread. It runs no Python while it holds those frames."""
         main, frames = threading.main_thread().ident, []
         cdef bint collecting = PyGC_Disable()
         try:

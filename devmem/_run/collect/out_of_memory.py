@@ -37,8 +37,8 @@ _DEVICE_LIBRARIES = ("cupy", "cupy_backends", "pyopencl", "devmem")
 
 def calls_of_request(calls: list[CallSite] | None) -> list[CallSite]:
     """Those given, or else this thread's. For a library's own thread, the waiting script's follow."""
-    sites = ledger.sites
-    own = sites.threads()[threading.get_ident()] if calls is None else calls
+    sites, thread = ledger.sites, threading.get_ident()
+    own = sites.threads(thread)[thread] if calls is None else calls
     return own if sites.user(own).origin == Origin.USER else own + waiting_calls(sites, len(own) < 2)
 
 
