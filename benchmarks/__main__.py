@@ -5,7 +5,7 @@ import sys
 
 import devmem
 
-from . import checks, flags, launches, speed, streaming, traces
+from . import checks, flags, launches, mapping, speed, spilling, streaming, traces
 from .peers import PEERS
 from .timing import seconds
 
@@ -22,6 +22,8 @@ def time_rows(peer):
     for benchmark in (*launches.BENCHMARKS, *speed.BENCHMARKS, *checks.BENCHMARKS, *flags.BENCHMARKS):
         yield from benchmark(peer)
     yield from streaming.rows()
+    yield from mapping.rows(peer)
+    yield from spilling.rows(peer)
 
 
 def memory_row(peer, trace):

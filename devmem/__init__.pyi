@@ -30,6 +30,7 @@ from ._diagnostics.modes import debug as debug
 from ._diagnostics.modes import sanitize as sanitize
 from ._diagnostics.peak import peak as peak
 from ._diagnostics.report import report as report
+from ._diagnostics.room import available_bytes as available_bytes
 from ._diagnostics.snapshot import Site as Site
 from ._diagnostics.snapshot import Snapshot as Snapshot
 from ._diagnostics.why import why as why
@@ -44,6 +45,7 @@ from ._ownership.scope import use as use
 from ._teardown import release_all as release_all
 from ._tracking.switch import install as install
 from ._workloads.batches.iteration import batches as batches
+from ._workloads.batches.mapping import map_batches as map_batches
 from ._workloads.share.arrays import share as share
 from ._workloads.workers.executor import Workers as Workers
 from ._workloads.workers.executor import isolated as isolated

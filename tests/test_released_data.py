@@ -11,7 +11,7 @@ SAMPLES = ROOT / "tests/released"
 
 def as_released(report):
     """The two samples are from two runs of one program, which differ only in what was untracked."""
-    newer = ("untracked_bytes", "pinned_bytes", "library_bytes", "library_cached_bytes")
+    newer = ("untracked_bytes", "pinned_bytes", "library_bytes", "library_cached_bytes", "spilled_bytes")
     devices = {name: as_released(device) for name, device in report["devices"].items()}
     return {key: value for key, value in report.items() if key not in newer} | {"devices": devices}
 
@@ -19,6 +19,7 @@ def as_released(report):
 def test_a_pickled_snapshot_loads_whole_and_gives_the_same_json():
     snapshot = pickle.loads((SAMPLES / "snapshot.pickle").read_bytes())
     assert type(snapshot) is devmem.Snapshot and snapshot.untracked_bytes == 73785344
+    assert snapshot.spilled_bytes == (snapshot - snapshot).spilled_bytes == 0
     assert snapshot.sites == (devmem.Site("train.py", 2, "<listcomp>", "frame", 3 << 20, 3, 0),)
     report = json.loads((SAMPLES / "report-format-1.json").read_text())
     assert as_released(snapshot.to_dict()) == as_released(report)

@@ -15,6 +15,7 @@ ALLOCATING = {
 }
 FUNCTIONS = {
     **ALLOCATING,
+    "available_bytes": "",
     "batches": "source, rows, *, queue=None",
     "close": "*objects",
     "context": "device=None",
@@ -22,6 +23,7 @@ FUNCTIONS = {
     "devices": "",
     "install": "*, pool=False",
     "isolated": "fn, /, *args, **kwargs",
+    "map_batches": "function, source, out=None, *, rows=None, overlap=0, queue=None",
     "no_leaks": "",
     "peak": "",
     "pinned": "shape, dtype=uint8, *, label=None",
@@ -36,7 +38,7 @@ FUNCTIONS = {
     "use": "obj",
     "watch": "iterable, *, max_growth=None",
     "why": "target=None",
-    "Pool": "context=None, *, limit=None",
+    "Pool": "context=None, *, limit=None, spill=False",
     "Workers": "max_workers=1, *, max_tasks=None, max_growth=None, devices=None",
 }
 METHODS = {
@@ -71,7 +73,7 @@ ATTRIBUTES = {
     "Pool": "limit closed allocator",
     "Snapshot": "live_bytes live_count retained_bytes cached_bytes reserved_bytes peak_bytes external_bytes "
     "untracked_bytes leaked_count driver_allocs context_count pinned_bytes library_bytes "
-    "library_cached_bytes sites devices",
+    "library_cached_bytes spilled_bytes sites devices",
     "Site": "file line function label live_bytes live_count retained_bytes",
     "DeviceInfo": "id name total_bytes max_alloc_bytes",
 }

@@ -3,7 +3,7 @@ from tests.support import ROOT, python
 PROGRAM = """
 from dataclasses import dataclass
 from tempfile import TemporaryDirectory
-from typing import assert_type
+from typing import Any, assert_type
 import numpy as np
 from numpy.typing import NDArray
 import devmem
@@ -45,6 +45,9 @@ def returns_inside_a_scope() -> Plan:
         assert_type(devmem.use(TemporaryDirectory()), str)
         assert_type(scope.use(buf), devmem.Buffer[np.float32])
         return assert_type(Stage(devmem.use(Plan())).plan, Plan)
+
+assert_type(devmem.map_batches(lambda batch: batch, "in.npy", "out.npy"), NDArray[Any])
+assert_type(devmem.map_batches(lambda batch: batch, np.ones(3), list[float]()), list[float])
 
 devmem.alloc(1.5)  # type: ignore[call-overload]
 """

@@ -190,6 +190,7 @@ class Device(MemorySource):
     address_space: object
     max_pattern: int
     max_pinned_bytes: int | None = None
+    page_size = 1  # The driver gives whole pages to a large allocation.
     keeps_buffers_whole = False
     adopted = False
     is_cpu = False

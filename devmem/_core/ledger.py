@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import threading
 import weakref
+from collections import Counter
+from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -30,6 +32,9 @@ _LABELS_PER_LINE = 32
 _OTHER_LABELS = "(other labels)"
 _IDLE_LINES = 1024
 _NO_LIMIT = 1 << 62
+
+# While it is set, devmem itself recovers from a failed allocation, which is then nothing to report.
+will_retry = ContextVar("devmem_will_retry", default=False)
 
 
 class Limit(NamedTuple):
@@ -62,6 +67,8 @@ class Account(DeviceTotals):
         self.run_limit = _NO_LIMIT if limit_for is None else limit_for(self.capacity)
         self.contexts: dict[object, object] = {}  # For each of devmem's, a key of its native context.
         self.growing = threading.RLock()  # Keeps two threads from growing into the same room.
+        self.may_spill = False  # Whether a pool that spills has been made here.
+        self.thrashed: Counter[Line] = Counter()  # See `pools/thrashing.py`.
         self._lines: dict[Line, dict[str | None, SiteTotals]] = {}
         self._prune_at = _IDLE_LINES
 
@@ -122,7 +129,7 @@ class Ledger(ProcessTotals):
     def note_failure(
         self, account: Account, nbytes: int, limit: Limit | None = None, calls: list[CallSite] | None = None
     ) -> None:
-        if self.on_failure is not None:
+        if self.on_failure is not None and not will_retry.get():
             self.on_failure(account, nbytes, limit, calls)
 
     def note_context(self, account: Account, calls: list[CallSite] | None = None) -> None:

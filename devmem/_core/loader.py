@@ -62,6 +62,9 @@ class Backend(Protocol):
     def device_state(self, device_id: str) -> DeviceState:
         """Asking makes no context."""
 
+    def is_out_of_memory(self, error: Exception) -> bool:
+        """Whether it is how the library, or one that works with it, says that a request did not fit."""
+
     def open_accounts(self) -> None:
         """Put the devices on the books on which the program has a context."""
 

@@ -131,9 +131,9 @@ def _cause(value: int) -> str:
     return ""
 
 
-def positive(value: Any, name: str) -> int:
+def at_least(least: int, value: Any, name: str) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not the {type(value).__name__} {value!r}.")
-    if value < 1:
-        raise ValueError(f"{name} must be at least 1, not {value}.")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}.")
     return operator.index(value)

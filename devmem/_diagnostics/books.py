@@ -52,8 +52,8 @@ def _snapshot_of(raw: _RawReading) -> Snapshot:
         Site(
             *row.key,
             row.label,
-            row.live_bytes + row.external_bytes,
-            row.live_count + row.external_count,
+            row.live_bytes + row.external_bytes + row.spilled_bytes,
+            row.live_count + row.external_count + row.spilled_count,
             row.retained_bytes,
         )
         for row in reading.sites + pinned.sites
@@ -70,6 +70,7 @@ def _snapshot_of(raw: _RawReading) -> Snapshot:
         pinned_bytes=pinned.reserved + raw.library_pinned,
         library_bytes=library.in_use,
         library_cached_bytes=library.cached,
+        spilled_bytes=sum(row.spilled_bytes for row in reading.sites),
         driver_allocs=reading.driver_allocs,
         context_count=raw.context_count,
         sites=sum_sites((site, 1) for site in sites),  # Two threads may each have made a row for one line.
@@ -101,6 +102,7 @@ def totals_of(account: Account, pools: list[LibraryPool]) -> Snapshot:
     return Snapshot(
         reserved_bytes=account.reserved,
         external_bytes=account.external,
+        spilled_bytes=account.spilled,
         library_bytes=library.in_use,
         library_cached_bytes=library.cached,
         pinned_bytes=activity_on(account).pinned.held + (on_host.reserved if on_host else 0),

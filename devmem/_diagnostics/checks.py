@@ -40,8 +40,8 @@ def watch(iterable: Iterable[T], *, max_growth: Size | None = None) -> Iterator[
 
     Emits one `LeakWarning` for each source line that keeps growing, and one if the libraries' pools or
     untracked memory do. Raises `LeakError` once memory has grown by more than `max_growth` (bytes, or a
-    string such as ``"64MiB"``) since the first iteration ended. That covers all tracked memory and
-    PyTorch's tensors. It turns tracking on, which then stays on.
+    string such as ``"64MiB"``) since the first iteration ended. That covers all tracked memory, spilled
+    buffers and PyTorch's tensors. It turns tracking on, which then stays on.
     """
     allowed = None if max_growth is None else parse_size(max_growth, "max_growth")
     items = iter(iterable)
@@ -63,14 +63,16 @@ def _watch(items: Iterator[T], allowed: int | None) -> Iterator[T]:
                 warned.add(growth.subject)
                 text = f"{growth.text('iteration')}. Call devmem.why() to see what holds it."
                 warnings.warn(text, LeakWarning, stacklevel=2)
-        if allowed is not None and (grown := now._in_use() - first._in_use()) > allowed:
+        grown = now._in_use() + now.spilled_bytes - first._in_use() - first.spilled_bytes
+        if allowed is not None and grown > allowed:
             change = now - first
+            on_the_books = change._held() + change.spilled_bytes
             raise LeakError(
                 "\n".join([
                     f"device memory grew by {format_bytes(grown)} in {plural(count, 'iteration')}, "
                     f"past max_growth of {format_bytes(allowed)}.",
                     *[f"  +{site}" for site in change.sites[:_LINES_SHOWN] if site._held() > 0],
-                    *describe_tensors(tensor_holders() if grown > 2 * change._held() else []),
+                    *describe_tensors(tensor_holders() if grown > 2 * on_the_books else []),
                     "Free these in each iteration, or call devmem.why() to see what holds them.",
                 ])
             )  # fmt: skip

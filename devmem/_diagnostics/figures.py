@@ -4,5 +4,5 @@ FORMAT = 1
 FIGURES = (
     "live_bytes", "live_count", "retained_bytes", "cached_bytes", "reserved_bytes", "peak_bytes",
     "external_bytes", "leaked_count", "driver_allocs", "context_count", "pinned_bytes", "library_bytes",
-    "library_cached_bytes",
+    "library_cached_bytes", "spilled_bytes",
 )  # fmt: skip

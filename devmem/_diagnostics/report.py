@@ -7,9 +7,12 @@ import math
 import sys
 import threading
 import time
+from collections import Counter
 from typing import TYPE_CHECKING, TextIO, cast
 
 from .._backends import pytorch
+from .._core.ledger import ledger
+from .._core.pools.thrashing import describe_thrashing
 from .._core.units import format_bytes, plural
 from .._native.sites import describe, printable
 from .._tracking.switch import keep_tracking
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
     from logging import Logger
 
     from .._core.backend import Meter
+    from .._core.ledger import Line
     from .snapshot import Snapshot
 
 _GROWING_SHOWN = 3
@@ -36,6 +40,7 @@ class _Reporter:
         self._written: Snapshot | None = None
         self._written_at = -math.inf
         self._peak = 0  # With what only the libraries' own figures show.
+        self._thrashed: Counter[Line] = Counter()  # As at the last line.
 
     def step(self, label: object, interval: float) -> tuple[Snapshot, str | None, bool]:
         """The snapshot, the line if one is due, and whether anything keeps growing."""
@@ -49,9 +54,18 @@ class _Reporter:
         if is_due:
             name = "" if label is None else f" [{printable(str(label))}]"
             parts = [f"devmem{name}: {self._figures(now)}"]
-            line = " | ".join(parts + [each.text("call") for each in growing[:_GROWING_SHOWN]])
+            parts += [each.text("call") for each in growing[:_GROWING_SHOWN]]
+            line = " | ".join(parts + self.new_thrashing())
             self._written, self._written_at = now, time.monotonic()
         return with_untracked(now, self._readings.of_this_process()), line, bool(growing)
+
+    def new_thrashing(self) -> list[str]:
+        """The source line whose buffers went back and forth the most since the last call, if any did."""
+        counts = [Counter(each.thrashed) for each in dict(ledger.accounts).values() if each.thrashed]
+        if not counts:
+            return []
+        before, self._thrashed = self._thrashed, sum(counts, Counter())
+        return [describe_thrashing(*each) for each in (self._thrashed - before).most_common(1)]
 
     def _figures(self, now: Snapshot) -> str:
         figures = {
@@ -59,6 +73,7 @@ class _Reporter:
             "retained": now.retained_bytes,
             "cached": now.cached_bytes + now.library_cached_bytes,
             "pinned": now.pinned_bytes,
+            "spilled": now.spilled_bytes,
             "untracked" + " on the whole card" * bool(self._readings.whole_cards()): self._readings.on_gpus(),
         }
         parts = [f"{format_bytes(now._in_use())} in use{_change(self._written, now)}"]
@@ -75,6 +90,8 @@ def _change(before: Snapshot | None, now: Snapshot) -> str:
     by_line.subtract(held_by_line(before))
     sign = 1 if change > 0 else -1
     line, nbytes = max(by_line.items(), key=lambda item: sign * item[1], default=(("", 0, ""), 0))
+    if sign * nbytes <= 0 and now.spilled_bytes != before.spilled_bytes:
+        return f" ({format_bytes(change, signed=True)}, {'back from' if change > 0 else 'to'} the host)"
     source = describe(*line).removesuffix(printable(f" in {line[2]}"))
     if sign * (change - now._held() + before._held()) > sign * nbytes:  # It is memory that has no line.
         source = "PyTorch's tensors" if pytorch.pools() else "the libraries' pools"
@@ -115,3 +132,4 @@ def forget_idle_lines() -> None:
     with _lock:
         if _reporter.cache_info().currsize:
             _reporter().trends.forget_idle()
+            _reporter().new_thrashing()

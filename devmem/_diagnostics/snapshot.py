@@ -26,7 +26,7 @@ _SITES_SHOWN = 10
 
 @dataclass(frozen=True)
 class Site:
-    """What one source line holds under one label. `live_bytes` includes the libraries' own memory."""
+    """What one source line holds under one label. `live_bytes` includes external and spilled memory."""
 
     file: str
     line: int
@@ -78,7 +78,8 @@ class Snapshot:
 
     ``reserved_bytes == live_bytes + retained_bytes + cached_bytes``. `sites` is largest first, `devices`
     has a snapshot for each device id, and ``after - before`` is the change in every figure.
-    Pinned host memory is in `pinned_bytes`, `sites` and `leaked_count`, and in no other figure.
+    Pinned host memory is in `pinned_bytes`, `sites` and `leaked_count`, and in no other figure. A buffer
+    that a pool has moved to the host is in `spilled_bytes` and `sites`, and in no other figure.
     """
 
     live_bytes: int = 0
@@ -95,6 +96,7 @@ class Snapshot:
     pinned_bytes: int = 0
     library_bytes: int = 0
     library_cached_bytes: int = 0
+    spilled_bytes: int = 0
     sites: tuple[Site, ...] = ()
     devices: Mapping[str, Snapshot] = _Devices({})
 
@@ -134,6 +136,7 @@ class Snapshot:
             "in use in library pools": unseen,
             "cached in library pools": self.library_cached_bytes,
             "pinned": self.pinned_bytes,
+            "spilled to the host": self.spilled_bytes,
         }
         always = ("cached", "reserved", "peak")
         parts += [

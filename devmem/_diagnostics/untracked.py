@@ -37,9 +37,9 @@ def explained(devices: Mapping[str, Snapshot]) -> dict[Meter, int]:
         name: each.reserved_bytes + max(each.external_bytes, each.library_bytes) + each.library_cached_bytes
         for name, each in devices.items()
     }
-    pinned = sum([each.pinned_bytes for each in devices.values()])
+    on_host = sum([each.pinned_bytes + each.spilled_bytes for each in devices.values()])
     return {
-        meter: sum([on_books[name] for name in names]) + pinned * meter.counts_host_memory
+        meter: sum([on_books[name] for name in names]) + on_host * meter.counts_host_memory
         for meter, names in meters_of(devices).items()
     }
 
@@ -49,7 +49,11 @@ def _excused_bytes(meter: Meter) -> int:
 
     That is OpenCL memory that queued work still keeps, and on a CPU device the program's NumPy arrays.
     """
-    return observer.backlog_bytes() + (observer.numpy_bytes() if meter.counts_host_memory else 0)
+    if not meter.counts_host_memory:
+        return observer.backlog_bytes()
+    # Spilled buffers are NumPy arrays too, but the books explain those.
+    spilled = sum([each.spilled for each in dict(ledger.accounts).values()])
+    return observer.backlog_bytes() + observer.numpy_bytes() - spilled
 
 
 class Reading(NamedTuple):

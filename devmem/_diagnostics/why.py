@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from .._backends import pytorch
@@ -9,6 +10,7 @@ from .._core.buffers.buffer import Buffer
 from .._core.buffers.host_buffer import HostBuffer
 from .._core.ledger import Account, ledger
 from .._core.ordering import releases
+from .._core.pools.thrashing import describe_thrashing
 from .._core.units import format_bytes, plural
 from .._native.allocation import Allocation, State
 from .._native.sites import describe
@@ -74,6 +76,12 @@ def _unheld(now: Snapshot) -> list[str]:
             lines.append(
                 f"devmem caches {format_bytes(device.cached_bytes)} on {name}. devmem.trim() gives it back."
             )
+        if device.spilled_bytes:
+            lines.append(
+                f"{format_bytes(device.spilled_bytes)} of those buffers is spilled from {name} to the host."
+            )
+            thrashed = Counter(account.thrashed).most_common()
+            lines += [describe_thrashing(*each) for each in thrashed if account.held_at(each[0])][:1]
     if now.pinned_bytes:
         lines.append(f"{format_bytes(now.pinned_bytes)} of host memory is pinned, in use or cached.")
     if now.untracked_bytes and (lines or now._in_use()):

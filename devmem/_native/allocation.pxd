@@ -19,11 +19,12 @@ cdef extern from *:
 
 cpdef enum State:
     NEW  # It has no block yet.
-    OPEN  # A buffer owns it.
+    OPEN  # A buffer owns it. While it is spilled, it has a `host_copy` and no block.
     HELD  # Only arrays or handles own it. It counts as live.
     RETAINED  # It was closed, but an array or handle still holds it.
     EXTERNAL  # A library made it by itself, and devmem only counts it.
     FREED
+    RETURNING  # It holds the block that a spilled allocation is coming back to, and is not counted.
 
 
 cdef class AllocationList:
@@ -39,7 +40,9 @@ cdef class NativePool(BlockPool):
     cdef bint is_observed
     cdef object capture_probe, wrap, __weakref__
     cdef size_t rounding
-    cdef Link members
+    cdef readonly bint spills
+    cdef readonly long long movable_bytes, spilled_bytes
+    cdef Link members, movable  # Each allocation is in one of the two.
     cdef object device_index, current_device, current_queue
     cdef FreeList default_list, last_list
     cdef dict known_lists, aliases
@@ -87,6 +90,10 @@ cdef class Allocation:
     cdef public bint exposed
     cdef public str advice
     cdef public object last_transfer, first_work, guards
+    cdef readonly object host_copy
+    cdef readonly bint is_movable
+    cdef long long uses
+    cdef public long long returns
     cdef readonly bint is_lent
     cdef long long _queue_stamp  # The process's, when this last asked which queues have been current.
     cdef readonly size_t front
@@ -96,7 +103,7 @@ cdef class Allocation:
     cdef WholeMemory leased  # The block's memory, once a handle has been made of it.
     cdef bint owns_lease  # Whether the buffer still counts among that memory's holders.
     cdef size_t credit  # What the pool's allowance was raised by, as the block counts on another device.
-    cdef State first_state
+    cdef readonly State first_state
     cdef long long _joined_at  # The process's latest serial when it joined its scope.
     cdef Link _pool_link, _scope_link
     # Each of these three holds the allocation, and clears the pointer as it dies.
@@ -110,6 +117,9 @@ cdef class Allocation:
     cpdef int move_to(self, AllocationList scope) except -1
     cpdef RevocableHandle revocable(self, handle)
     cdef Keepalive keepalive(self)
+    cdef Keepalive begin_use(self)
+    cdef inline void _set_movable(self, bint is_movable) noexcept
+    cdef void _count_spilled(self, long long sign) noexcept
     cpdef Loan lend(self)
     cdef inline void _set_lent(self, bint is_lent) noexcept
     cpdef bint is_only_on(self, queue) noexcept
@@ -122,6 +132,7 @@ cdef class Allocation:
     cdef int _note_current_queue(self) except -1
     cdef inline int _settle(self, CallSite closed_at) except -1
     cdef void _move_block(self, DeviceTotals device, size_t credit) noexcept
+    cdef inline void _take_off_the_books(self, bint leaked) noexcept
     cdef inline int _free(self, bint leaked, bint by_close) except -1
 
 

@@ -4,6 +4,7 @@ from traceback import StackSummary
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar, final, type_check_only
 
 import numpy as np
+from numpy.typing import NDArray
 from typing_extensions import disjoint_base
 
 from .block_pool import BlockPool, FreeList, Segment
@@ -22,6 +23,7 @@ class State(IntEnum):
     RETAINED = 3
     EXTERNAL = 4
     FREED = 5
+    RETURNING = 6
 
 @disjoint_base
 class AllocationList:
@@ -56,6 +58,9 @@ class PoolPolicy(Protocol):
     def refill(self, pool: _Pool, allocation: Allocation, error: Any) -> None:
         """Serve a request that no cached block fits, or raise `error`."""
 
+    def bring_back(self, allocation: Allocation) -> None:
+        """Try to give a spilled allocation its block and content again. It raises if it cannot."""
+
     def note_queue(self, allocation: Allocation, queue: Any) -> None:
         """Make reuse wait for one more of the library's queues."""
 
@@ -80,7 +85,12 @@ class NativePool(BlockPool[_List], Generic[_List, _Source, _Policy]):
     caching: bool
     has_limit: bool
     def __init__(
-        self, totals: DeviceTotals, source: _Source, policy: _Policy, owner: object = None
+        self,
+        totals: DeviceTotals,
+        source: _Source,
+        policy: _Policy,
+        owner: object = None,
+        spills: bool = False,
     ) -> None: ...
     @property
     def source(self) -> _Source: ...
@@ -92,6 +102,12 @@ class NativePool(BlockPool[_List], Generic[_List, _Source, _Policy]):
     def process(self) -> ProcessTotals: ...
     @property
     def closed(self) -> bool: ...
+    @property
+    def spills(self) -> bool: ...
+    @property
+    def movable_bytes(self) -> int: ...
+    @property
+    def spilled_bytes(self) -> int: ...
     @property
     def quarantined(self) -> dict[Allocation, _List]: ...
     def end_quarantine(self, allocation: Allocation, target: _List) -> None: ...
@@ -123,6 +139,11 @@ class Allocation:
     last_transfer: object
     first_work: object
     guards: Any
+    returns: int
+    @property
+    def host_copy(self) -> NDArray[np.uint8] | None: ...
+    @property
+    def is_movable(self) -> bool: ...
     @property
     def pool(self) -> _Pool: ...
     @property
@@ -133,6 +154,8 @@ class Allocation:
     def extent(self) -> int: ...
     @property
     def state(self) -> State: ...
+    @property
+    def first_state(self) -> State: ...
     @property
     def nbytes(self) -> int: ...
     @property
@@ -196,6 +219,11 @@ class RevocableHandle:
     def get(self) -> Any: ...
     def shared_events(self) -> list[Any]: ...
 
+def claim_oldest(pool: _Pool) -> tuple[Keepalive, int] | None: ...
+def end_lease(allocation: Allocation, uses: int) -> bool: ...
+def leave_device(allocation: Allocation, uses: int, host_copy: NDArray[np.uint8]) -> bool: ...
+def reserve_block(spilled: Allocation, own: FreeList, error: type[MemoryError]) -> Keepalive: ...
+def return_to_device(spilled: Allocation, returning: Allocation, host_copy: NDArray[np.uint8]) -> bool: ...
 def track_external(
     totals: DeviceTotals,
     nbytes: int,

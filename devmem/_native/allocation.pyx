@@ -16,7 +16,7 @@ from libc.stdint cimport SIZE_MAX, uint64_t
 
 from .block_pool cimport Fit, any_fit
 from .counters cimport SiteTotals, totals_for
-from .linked_list cimport PyList_Append, owners
+from .linked_list cimport PyList_Append, add_owners, owners
 
 from .._core.errors import ReleasedError, fork_error
 
@@ -46,6 +46,7 @@ cdef AllocationList _left_to_views = AllocationList()
 
 
 include "pool.pxi"
+include "spilling.pxi"
 
 
 cdef inline void _put_on_the_books(Allocation allocation, Link *members, State state) noexcept:
@@ -74,6 +75,9 @@ cdef class Allocation:
     layer's fence for the work that comes before the program's own.
 
     Under the sanitizer, `guards` is its note of the guard bytes, of which `front` lie before the data.
+
+    In a pool that spills, `is_movable` says that it is open, has a block, and has no keepalive. `returns` is
+    the Python layer's count of the times that it has come back from the host.
     """
 
     @property
@@ -111,7 +115,9 @@ cdef class Allocation:
         cdef StackTotals stack = self.stack_totals
         if stack is not None and device.process.stacks is not None:
             stack = device.process.stacks.on_device(stack, stack.site, device)
-        if self.state == State.NEW or self.state == State.FREED:
+        if self.block == NULL and self.state != State.EXTERNAL:
+            return
+        if self.state == State.FREED or self.state == State.RETURNING:
             return
         if stack is not self.stack_totals:
             self.stack_totals.remove(nbytes, False)
@@ -156,7 +162,39 @@ cdef class Allocation:
         keepalive = Keepalive.__new__(Keepalive)
         keepalive.allocation = self
         self._keepalive = <PyObject *>keepalive
+        self._set_movable(False)
         return keepalive
+
+    cdef Keepalive begin_use(self):
+        """Bring it back if it is spilled. It then stays on the device for as long as the result lives."""
+        cdef Keepalive keepalive = self.keepalive()
+        self.uses += 1
+        while self.host_copy is not None:
+            self.pool.policy.bring_back(self)
+        self.check_open()  # Another thread may have closed it meanwhile.
+        return keepalive
+
+    cdef inline void _set_movable(self, bint is_movable) noexcept:
+        """It joins the end of its pool's list, which is therefore in the order of last use."""
+        if is_movable == self.is_movable:
+            return
+        cdef long long nbytes = self.block.size - self.padding
+        self.is_movable = is_movable
+        self._pool_link.unlink()
+        if is_movable:
+            self.pool.movable.append(self._pool_link)
+        else:
+            self.pool.members.append(self._pool_link)
+        self.pool.movable_bytes += nbytes if is_movable else -nbytes
+
+    cdef void _count_spilled(self, long long sign) noexcept:
+        cdef long long nbytes = sign * <long long>self.nbytes
+        self.pool.spilled_bytes += nbytes
+        self.totals.count_spilled(sign, nbytes)
+        if self.stack_totals is not None:
+            self.pool.process.peaks.before_change(self.stack_totals)
+            self.stack_totals.spilled_count += sign
+            self.stack_totals.spilled_bytes += nbytes
 
     def hold(self):
         """Its keepalive, or None if it has been freed."""
@@ -255,6 +293,8 @@ cdef class Allocation:
         if self.owns_lease:
             self.owns_lease = False
             self.leased.disown()
+        elif self.pool.spills and self.state == State.OPEN and self.leased is not None:
+            self.leased.keep_for_holders(self)  # A C library may have retained it by its bare address.
         if not self.exposed or self.pool.current_queue is None:
             return self._settle(closed_at)
         return self._let_go_on_current_queue(closed_at)
@@ -295,7 +335,7 @@ cdef class Allocation:
             return 0  # Another thread was first.
         if closed_at is not None:
             self.closed_at = closed_at
-        if self._keepalive == NULL:
+        if self._keepalive == NULL or self.host_copy is not None:
             is_leak = before == State.OPEN and closed_at is None and self.scope is None
             return self._free(is_leak, closed_at is not None)
         if closed_at is None:
@@ -310,9 +350,10 @@ cdef class Allocation:
         del scope
         return 0
 
-    cdef inline int _free(self, bint leaked, bint by_close) except -1:
-        cdef bint is_unwanted, needs_policy = False
-        cdef FreeList target = self.free_list
+    cdef inline void _take_off_the_books(self, bint leaked) noexcept:
+        self._set_movable(False)
+        if self.host_copy is not None:
+            self._count_spilled(-1)
         if self.state == State.RETAINED:
             self.totals.count_retained(-1, -<long long>self.nbytes)
         self.totals.count_in_use(-1, -<long long>self.nbytes)
@@ -322,6 +363,12 @@ cdef class Allocation:
             self.pool.totals.leaked_count += 1
         if self.totals.device is not self.pool.totals:
             self._move_block(self.pool.totals, 0)
+
+    cdef inline int _free(self, bint leaked, bint by_close) except -1:
+        cdef bint is_unwanted, needs_policy = False
+        cdef FreeList target = self.free_list
+        if self.state != State.RETURNING:
+            self._take_off_the_books(leaked)
         if self.leased is not None:
             self.leased.end_lease(0 if self.closed_at is None else self.closed_at.number)
         self.state, self.free_list = State.FREED, None
@@ -336,7 +383,7 @@ cdef class Allocation:
             needs_policy = is_unwanted or not target.reusable
             self.block = NULL
         # The change is complete, so destructors may run from here on. A closed buffer must keep no queue.
-        self.queue = self.scope = self.leased = self.first_work = None
+        self.host_copy = self.queue = self.scope = self.leased = self.first_work = None
         if needs_policy:
             self.pool.policy.after_free(self.pool, target)
         if self.guards is not None:
@@ -363,7 +410,9 @@ cdef class Keepalive:
         allocation._keepalive = NULL
         if allocation.state == State.EXTERNAL:
             allocation.end_external()
-        elif allocation.state == State.HELD or allocation.state == State.RETAINED:
+        elif allocation.state == State.OPEN:
+            allocation._set_movable(allocation.pool.spills and allocation.block != NULL)
+        elif allocation.state != State.NEW and allocation.state != State.FREED:
             allocation.owner_died()
 
 

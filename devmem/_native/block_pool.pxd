@@ -58,6 +58,8 @@ cdef class WholeMemory:
     cdef bint copy_now(self, allocation, void *host, size_t offset, size_t nbytes, bint is_upload) except -1
     cdef int disown(self) except -1
     cdef void end_lease(self, int closed_at) noexcept
+    cdef int keep_for_holders(self, allocation) except -1
+    cdef bint end_idle_lease(self) noexcept
 
 
 @cython.final
@@ -119,3 +121,4 @@ cdef class BlockPool:
     cdef Block *take_from(self, FreeList source, Fit *fit) noexcept
     cdef Block *add_segment(self, Segment segment, size_t size) except? NULL
     cdef void give_block(self, Block *block, FreeList target) noexcept
+    cdef void give_quiet_block(self, Block *block) noexcept

@@ -62,6 +62,16 @@ cdef class WholeMemory:
     cdef void end_lease(self, int closed_at) noexcept:
         """The allocation was freed. `closed_at` is the number of a `CallSite`, or 0. It runs no Python."""
 
+    # In a pool that spills, the buffer is not among the holders, which therefore come and go.
+
+    cdef int keep_for_holders(self, allocation) except -1:
+        """If anything holds this memory, make that hold the allocation too. It runs no Python."""
+        return 0
+
+    cdef bint end_idle_lease(self) noexcept:
+        """End the lease, unless something holds the memory or is enqueuing work. It runs no Python."""
+        return True
+
 
 @cython.final
 @cython.no_gc
@@ -223,6 +233,12 @@ cdef class BlockPool:
         else:
             target.binned_large.append(block.age)
         _enlist(self, target)
+
+    cdef void give_quiet_block(self, Block *block) noexcept:
+        """Take back a block that has no work left on it."""
+        self.give_block(block, self.ready)
+        _remove(block)
+        _merge_and_insert(self, block, self.ready)
 
     def flush(self, FreeList source not None):
         """Empty a list's bins, so that its `stamp` covers every block in it."""

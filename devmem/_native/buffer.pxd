@@ -25,6 +25,7 @@ cdef class BufferBase:
     cdef void _drop_base(self) noexcept
     @cython.final
     cdef inline WholeMemory _observed_memory(self)
+    cdef RevocableHandle _fleeting_handle(self)
     cdef tuple _shape_tuple(self)
     cdef BufferBase _view(self, tuple shape, dtype, size_t offset, size_t nbytes)
 

@@ -183,11 +183,21 @@ cdef class BufferBase:
         cdef Keepalive keepalive
         self.check_open()
         cdef BufferBase owner = <BufferBase>self._base if self._is_view else self
+        if owner._allocation.pool.spills:
+            return owner._fleeting_handle()
         if owner._revocable is None:
             keepalive = owner._allocation.keepalive()
             handle = owner._allocation.pool.wrap(owner._allocation, keepalive)
             owner._revocable = owner._allocation.revocable(handle)
         return owner._revocable
+
+    cdef RevocableHandle _fleeting_handle(self):
+        """In a pool that spills the buffer keeps none, as any handle holds the memory on the device."""
+        cdef Allocation allocation = self._allocation
+        cdef Keepalive keepalive = allocation.begin_use()
+        if allocation.guards is not None:  # They are new each time that it comes back.
+            allocation.guards.describe(self._shape_tuple(), self._dtype)
+        return allocation.revocable(allocation.pool.wrap(allocation, keepalive))
 
     @property
     def _data(self):
@@ -216,12 +226,14 @@ cdef class BufferBase:
 
     @cython.final
     cdef inline WholeMemory _observed_memory(self):
-        """The memory of an open buffer, if the observer orders all its work and it has no guards."""
+        """The memory of an open buffer, if the observer orders all its work, and it has no guards and stays."""
         cdef Allocation allocation = self._allocation
         self.check_open()
         if not allocation.pool.is_observed or allocation.exposed or allocation.guards is not None:
             return None
-        return None if allocation.block == NULL else <WholeMemory>(<Segment>allocation.block.segment).memory
+        if allocation.block == NULL or allocation.pool.spills:
+            return None
+        return <WholeMemory>(<Segment>allocation.block.segment).memory
 
     def _rows(self, index):
         """A view of one row, or of a slice of rows."""

@@ -32,6 +32,7 @@ cdef class ProcessTotals:
 cdef class DeviceTotals:
     cdef readonly ProcessTotals process
     cdef readonly int64_t in_use, reserved, external
+    cdef readonly int64_t spilled, most_spilled
     cdef int64_t peak, leaked_count, driver_allocs
     cdef readonly bint on_host
     cdef dict pools
@@ -68,6 +69,15 @@ cdef class SiteTotals(Tally):
         self.device.process.peaks.before_change(self)
         self.retained_count += count
         self.retained_bytes += nbytes
+
+    cdef inline void count_spilled(self, int64_t count, int64_t nbytes) noexcept:
+        self.device.process.peaks.before_change(self)
+        self.spilled_count += count
+        self.spilled_bytes += nbytes
+        self.device.in_use -= nbytes
+        self.device.process.in_use -= nbytes
+        self.device.spilled += nbytes
+        self.device.most_spilled = max(self.device.most_spilled, self.device.spilled)
 
     cdef inline void count_external(self, int64_t count, int64_t nbytes) noexcept:
         self.device.process.peaks.before_change(self)

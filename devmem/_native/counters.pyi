@@ -11,13 +11,15 @@ from .stacks import Clock, StackTable, StackTotals
 class SiteReading(NamedTuple):
     key: tuple[str, int, str]
     label: str | None
-    total_bytes: int
+    total_bytes: int  # On the device, and so without what is spilled.
     total_count: int
     live_bytes: int
     live_count: int
     retained_bytes: int
     external_bytes: int
     external_count: int
+    spilled_bytes: int
+    spilled_count: int
 
 class DeviceReading(NamedTuple):
     reserved: int
@@ -72,6 +74,10 @@ class DeviceTotals:
     def reserved(self) -> int: ...
     @property
     def external(self) -> int: ...
+    @property
+    def spilled(self) -> int: ...
+    @property
+    def most_spilled(self) -> int: ...
     @property
     def on_host(self) -> bool: ...
     def site_totals(self, site: CallSite, label: str | None) -> SiteTotals: ...

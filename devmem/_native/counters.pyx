@@ -15,7 +15,8 @@ cdef extern from "Python.h":
 
 SiteReading = namedtuple(
     "SiteReading",
-    "key label total_bytes total_count live_bytes live_count retained_bytes external_bytes external_count",
+    "key label total_bytes total_count live_bytes live_count retained_bytes external_bytes external_count "
+    "spilled_bytes spilled_count",
 )
 DeviceReading = namedtuple("DeviceReading", "reserved peak leaked_count driver_allocs sites")
 
@@ -94,13 +95,15 @@ cdef class DeviceTotals:
                     rows.append((
                         row.key,
                         row.label,
-                        row.nbytes,
-                        row.count,
-                        row.nbytes - row.retained_bytes - row.external_bytes,
-                        row.count - row.retained_count - row.external_count,
+                        row.nbytes - row.spilled_bytes,
+                        row.count - row.spilled_count,
+                        row.nbytes - row.spilled_bytes - row.retained_bytes - row.external_bytes,
+                        row.count - row.spilled_count - row.retained_count - row.external_count,
                         row.retained_bytes,
                         row.external_bytes,
                         row.external_count,
+                        row.spilled_bytes,
+                        row.spilled_count,
                     ))
                 link = link.next
         finally:
@@ -113,7 +116,7 @@ cdef class DeviceTotals:
 @cython.final
 @cython.no_gc
 cdef class SiteTotals(Tally):
-    """What one source line holds on one device under one label: live, retained and external.
+    """What one source line holds on one device under one label: live, retained, external and spilled.
 
     Set `forgotten` to stop its reuse.
     """

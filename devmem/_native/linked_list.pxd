@@ -17,7 +17,10 @@ cdef extern from "Python.h":
 
 cdef inline list owners(Link *head, Py_ssize_t most=-1):
     """The Python objects in a list, oldest first. Appending runs no Python, so the list holds still."""
-    cdef list found = []
+    return add_owners([], head, most)
+
+
+cdef inline list add_owners(list found, Link *head, Py_ssize_t most=-1):
     cdef Link *link = head.next
     while link != head and len(found) != most:
         PyList_Append(found, <PyObject *>link.owner)

@@ -10,6 +10,7 @@ from .linked_list cimport Link
 cdef class Tally:
     cdef readonly int64_t count, nbytes
     cdef int64_t retained_count, retained_bytes
+    cdef int64_t spilled_count, spilled_bytes  # They are part of `count` and `nbytes`, but of no peak.
     cdef int64_t saved_at
     cdef Link tally_link
 

@@ -16,8 +16,9 @@ cdef class Tally:
 
 
 cdef inline Share _share_of(Tally tally) noexcept:
+    cdef int64_t count = tally.count - tally.spilled_count, nbytes = tally.nbytes - tally.spilled_bytes
     Py_INCREF(tally)
-    return Share(<PyObject *>tally, tally.count, tally.nbytes, tally.retained_count, tally.retained_bytes)
+    return Share(<PyObject *>tally, count, nbytes, tally.retained_count, tally.retained_bytes)
 
 
 cdef void _clear(vector[Share] &shares) noexcept:
@@ -95,6 +96,7 @@ cdef class Peak:
             return nbytes, [
                 (<object>each.tally, each.count, each.nbytes, each.retained_count, each.retained_bytes)
                 for each in found
+                if each.count
             ]
         finally:
             _clear(found)

@@ -12,9 +12,12 @@ cdef class NativePool(BlockPool):
 
     `has_limit` says that `limit` is below the device's size. The sanitizer's freed blocks wait in
     `quarantined`.
+
+    With `spills`, its buffers keep no handle of their own, so a keepalive shows that one is in use. The
+    others are `movable`, oldest first. Their blocks have `movable_bytes`, without any guards.
     """
 
-    def __init__(self, DeviceTotals totals, source, policy, owner=None):
+    def __init__(self, DeviceTotals totals, source, policy, owner=None, bint spills=False):
         BlockPool.__init__(self, totals)
         self.process = totals.process
         self.source, self.policy, self.owner = source, policy, owner
@@ -22,11 +25,11 @@ cdef class NativePool(BlockPool):
         self.current_device, self.current_queue = source.current_index, source.current_queue
         self.wrap, self.capture_probe = source.wrap, source.capture_probe
         self.is_observed = source.is_observed
-        self.caching = True
+        self.caching, self.spills = True, spills
         self.known_lists, self.aliases, self.quarantined = {}, {}, {}
 
     def allocations(self):
-        return owners(&self.members)
+        return add_owners(owners(&self.members), &self.movable)
 
     def refuse_requests(self):
         self.closed = True
@@ -120,9 +123,10 @@ cdef class NativePool(BlockPool):
 
     cdef int _serve_slowly(self, Allocation allocation, error, bint is_guarded, bint served) except -1:
         try:
-            if is_guarded:
-                # The block must stay while its guards are written, even if another thread closes the pool.
+            if is_guarded or self.spills:
+                # The block must stay until it is ready, even if another thread closes the pool or spills.
                 keepalive = allocation.keepalive()
+            if is_guarded:
                 self.process.sanitizer(self, allocation, error)
             elif not served:
                 self.policy.refill(self, allocation, error)
@@ -202,10 +206,13 @@ cdef class NativePool(BlockPool):
 
     cdef inline bint _attach(self, Allocation allocation, Block *block) except -1:
         cdef bint served = block != NULL or (allocation.nbytes == 0 and not self.closed)
-        if served:
+        if served and allocation.first_state == State.RETURNING:
+            allocation.block, allocation.state = block, State.RETURNING
+        elif served:
             allocation.block = block
             _put_on_the_books(allocation, &self.members, allocation.first_state)
             allocation.totals.count_in_use(1, allocation.nbytes)
+            allocation._set_movable(self.spills and block != NULL and allocation._keepalive == NULL)
         return served
 
 

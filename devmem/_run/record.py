@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, cast
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, cast
 
 if TYPE_CHECKING:
     from .._diagnostics.growth import Stretch
     from .timeline import Point
 
 Line: TypeAlias = tuple[str, int, str]  # The file, the line's number and the function.
+# What spilling had to do with a failed allocation.
+Spilling: TypeAlias = Literal["", "would help", "host is full", "held by handles"]
 
 
 class Holder(TypedDict):
@@ -105,6 +107,9 @@ class Device(TypedDict):
     in_use: int
     room: int  # What it can still take.
     pinned_bytes: int
+    spilled_bytes: int
+    most_spilled: int
+    thrashed: Sequence[tuple[Line, int]]  # The bytes that each line's buffers brought back again and again.
     untracked: int | None
     obstacle: str  # Why untracked memory cannot be measured, if it cannot.
     caches: Sequence[Cache]
@@ -193,6 +198,7 @@ class Shortage(TypedDict):
     thread: str  # The one that asked,
     threads: Sequence[str]  # and those that had allocated on the device.
     other_cards: Sequence[Card]
+    spilling: Spilling
 
 
 class Fault(TypedDict):

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._core.ledger import ledger
 from .._core.pools.out_of_memory import explain_run_limit
+from .._core.pools.spilling import give_way
 from .._core.pools.trimming import trim_pools
 
 if TYPE_CHECKING:
@@ -62,6 +63,8 @@ def _admit(account: Account, nbytes: int, error: type[OutOfMemoryError]) -> None
         if collects:
             gc.collect()
         trim_pools(ledger.pools(account))
+        while give_way(account, nbytes - account.room_under_run_limit()):
+            pass
         if nbytes <= account.room_under_run_limit():
             return
     ledger.note_failure(account, nbytes, account.describe_run_limit())

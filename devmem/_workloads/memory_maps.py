@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
     from numpy.typing import NDArray
 
+_FAULT_AROUND = 2 << 20  # The system also maps the neighbours of a page that is touched.
+
 
 def bases(array: object) -> Iterator[Any]:
     """The array and all that it is a view of, ending with what owns the memory."""
@@ -38,6 +40,12 @@ def span(array: NDArray[Any]) -> tuple[int, int]:
     reaches = [(length - 1) * stride for length, stride in zip(array.shape, array.strides, strict=True)]
     low = address(array) + sum(reach for reach in reaches if reach < 0)
     return low, low + sum(map(abs, reaches)) + array.itemsize
+
+
+def evict_around(mapping: mmap.mmap, array: NDArray[Any]) -> None:
+    """As `evict`, for the pages that reading or writing a part of the mapping has touched."""
+    origin, (low, high) = address(mapping), span(array)
+    evict(mapping, low - origin - _FAULT_AROUND, high - origin + _FAULT_AROUND)
 
 
 def evict(mapping: mmap.mmap, start: int, stop: int) -> None:

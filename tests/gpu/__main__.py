@@ -28,13 +28,15 @@ SMOKE_TESTS = [
 TESTS = [
     *("tests/gpu", "tests/backends/cuda", "tests/tracking/cuda", *CONTRACT),
     *("tests/workloads/batches/test_batches.py", "tests/test_examples.py", "tests/stress/test_chaos.py"),
-    *("-k", "not dask"),
+    *("tests/workloads/batches/test_mapping.py", "tests/diagnostics/test_available.py"),
+    *("-k", "not dask and not 16_times"),
 ]
 # They get a process of their own, as devmem reports and trims PyTorch's memory once it has started.
 PYTORCH_TESTS = ["tests/gpu/test_pytorch.py", "tests/backends/pytorch"]
 NEEDS = {
     "tests/ownership/test_scopes.py": "attrs",
     "tests/core/buffers/test_views.py": "hypothesis",
+    "tests/workloads/batches/test_mapping.py": "hypothesis",
     "tests/gpu/test_nvml.py": "pynvml",
     **dict.fromkeys(PYTORCH_TESTS, "torch"),
 }

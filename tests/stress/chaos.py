@@ -19,6 +19,8 @@ import numpy as np
 import psutil
 
 import devmem
+from devmem._core.ledger import ledger
+from devmem._core.pools import spilling
 from devmem._run.collect.recording import Recording
 from tests import standin
 from tests.rigs import RIGS
@@ -92,6 +94,58 @@ def threads(rig, scale):
     in_threads(work)
 
 
+def spilling_threads(rig, scale):
+    """Each thread's six buffers are spilled by the others, while it uses them and closes them."""
+    queues, pool = [None, rig.queue(), rig.queue()], devmem.Pool(limit="6MiB", spill=True)
+    shared = [pool.to_device(np.zeros((8, 32 * KiB), np.uint8)) for _ in range(4)]
+
+    def work(seed):
+        rng, kept, counts = random.Random(seed), [], [0] * len(shared)
+        for _ in range(200 * scale):
+            with suppress(devmem.OutOfMemoryError):  # The threads' handles may keep all of the limit.
+                step(rng, kept, queues, pool)
+                row = shared[index := rng.randrange(len(shared))][seed]
+                assert (row.get() == counts[index]).all(), "a write was lost"
+                row.fill((counts[index] + 1) % 256)
+                counts[index] = (counts[index] + 1) % 256
+            if rng.random() < 0.1:
+                spilling.spill(pool._inner, pool.limit)
+
+    in_threads(work)
+    assert ledger.accounts[devmem.context().device.id].thrashed
+    pool.close()
+
+
+def spilling_interrupted(rig, scale):
+    """Each use brings one buffer back and spills another. Only a buffer's first byte changes."""
+    rng, queues = random.Random(0), [None, rig.queue()]
+
+    def use():
+        buf, byte = history[index := rng.randrange(len(history))], rng.randrange(256)
+        back = buf.get()
+        assert (back[1:] == index).all() and back[0] in possible[index], "a buffer lost its bytes"
+        possible[index] = {back[0], byte}
+        buf[:1].fill(byte)
+        possible[index] = {byte}
+
+    with devmem.Pool(limit="1MiB", spill=True):
+        sizes = [4 * KiB, 70 * KiB, 300 * KiB, 300 * KiB] * 4
+        history = [
+            devmem.to_device(np.full(size, n, "u1"), queue=queues[n % 2]) for n, size in enumerate(sizes)
+        ]
+        possible = [{n} for n in range(len(history))]
+        interrupt_often(use, 2000 * scale)
+        gc.collect()
+        devmem.context().synchronize()
+        assert devmem.available_bytes() == MiB, "an interrupt has left a buffer stuck on the device"
+        assert ledger.accounts[devmem.context().device.id].thrashed
+
+
+def spilling_handlers(rig, scale):
+    with devmem.Pool(limit="3MiB", spill=True):
+        handlers(rig, scale)
+
+
 def releasing(rig, scale):
     finished = []
 
@@ -135,9 +189,9 @@ def cancelled(rig, scale):
     assert devmem.snapshot().leaked_count == 0
 
 
-def interrupted(rig, scale):
-    rng, kept, queues = random.Random(0), [], [None, rig.queue(), rig.queue()]
-    fired = []
+def interrupt_often(work, times):
+    """Call `work` again and again, and raise KeyboardInterrupt in it at random moments."""
+    rng, fired = random.Random(0), []
 
     def interrupt(number, frame):
         fired.append(number)
@@ -147,15 +201,12 @@ def interrupted(rig, scale):
     def work_until_fired(count):
         signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-6, 4e-4))
         while len(fired) == count:  # An interrupt that falls in a finalizer is swallowed there.
-            step(rng, kept, queues)
-            for _ in range(rng.choice((0, 30))):
-                with devmem.alloc(4 * KiB):
-                    pass
+            work()
 
     signal.signal(signal.SIGALRM, interrupt)
     for _ in range(20):
-        step(rng, kept, queues)
-    while len(fired) < 2000 * scale:
+        work()
+    while len(fired) < times:
         count = len(fired)
         try:
             work_until_fired(count)
@@ -164,6 +215,18 @@ def interrupted(rig, scale):
         except Exception as error:  # NumPy and nanobind turn some interrupts into errors of their own.
             if len(fired) == count or isinstance(error, (AssertionError, devmem.DevmemError)):
                 raise
+
+
+def interrupted(rig, scale):
+    rng, kept, queues = random.Random(0), [], [None, rig.queue(), rig.queue()]
+
+    def work():
+        step(rng, kept, queues)
+        for _ in range(rng.choice((0, 30))):
+            with devmem.alloc(4 * KiB):
+                pass
+
+    interrupt_often(work, 2000 * scale)
 
 
 def handlers(rig, scale):
@@ -240,7 +303,7 @@ def main(name, backend, scale):
     devmem.trim()
     now = devmem.snapshot()
     assert (now.reserved_bytes, now.live_bytes, now.retained_bytes, now.live_count) == (0, 0, 0, 0), now
-    assert now.pinned_bytes == 0, now
+    assert now.pinned_bytes == now.spilled_bytes == 0, now
     assert not [text for text in unraisable if "KeyboardInterrupt" not in text and "'ptr'" not in text], (
         unraisable
     )

@@ -79,6 +79,26 @@ def used_objects(buf, other):
         devmem.use(devmem.pinned(MiB))
 
 
+def spilling(buf, other):
+    """Whichever copy fails, each buffer's bytes stay whole, on one side or the other."""
+    with devmem.Pool(limit=2 * HOST.nbytes + 512, spill=True), devmem.scope():
+        history = []
+        try:
+            history.append(devmem.to_device(HOST, queue=other))
+            history.append(devmem.to_device(HOST))
+            history.append(devmem.to_device(HOST))
+            assert history[0].data is not None
+            devmem.alloc(2 * HOST.nbytes).close()
+        except Exception:
+            assert all((each.get() == HOST).all() for each in history)
+            assert all((each.array.get() == HOST).all() for each in history)
+            raise
+
+
+def mapping(buf, other):
+    assert (devmem.map_batches(lambda batch: batch.array, HOST, rows=600, overlap=1) == HOST).all()
+
+
 def reopen(buf, other):
     devmem.release_all()
     devmem.zeros(8, np.uint8).close()
@@ -106,6 +126,8 @@ OPERATIONS = {
     "trim": lambda buf, other: (devmem.zeros(MiB, np.uint8).close(), devmem.trim()),
     "synchronize": lambda buf, other: buf.context.synchronize(),
     "batches": lambda buf, other: [batch.get() for batch in devmem.batches(HOST, 400)],
+    "map_batches": mapping,
+    "spilling": spilling,
     "release_all": reopen,
 }
 

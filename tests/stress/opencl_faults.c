@@ -1,4 +1,4 @@
-/* Preloaded in front of the OpenCL loader: fails the nth call, and counts references to memory objects. */
+/* Preloaded in front of the OpenCL loader: fails the nth call, and counts memory objects and bytes. */
 #include <dlfcn.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -8,6 +8,8 @@ enum { OUT_OF_RESOURCES = -5 };
 long calls_until_fault;
 int fault_code = OUT_OF_RESOURCES;
 long memory_references;
+static _Atomic long buffer_bytes;
+long most_bytes; /* That the driver's buffers have had at once. */
 
 /* No call takes more than nine arguments, all of them integers or pointers, so one signature serves. */
 #define PARAMETERS intptr_t a, intptr_t b, intptr_t c, intptr_t d, intptr_t e, intptr_t f, intptr_t g, intptr_t h, intptr_t i
@@ -37,7 +39,6 @@ static int fails(void) {
 
 RETURNS_OBJECT(clCreateContext, f, 0)
 RETURNS_OBJECT(clCreateCommandQueueWithProperties, d, 0)
-RETURNS_OBJECT(clCreateBuffer, e, 1)
 RETURNS_OBJECT(clCreateSubBuffer, e, 1)
 RETURNS_STATUS(clEnqueueWriteBuffer)
 RETURNS_STATUS(clEnqueueReadBuffer)
@@ -47,6 +48,24 @@ RETURNS_STATUS(clEnqueueMarkerWithWaitList)
 RETURNS_STATUS(clEnqueueBarrierWithWaitList)
 RETURNS_STATUS(clFlush)
 RETURNS_STATUS(clGetEventInfo)
+
+static void on_freed(intptr_t buffer, intptr_t nbytes) {
+    buffer_bytes -= nbytes;
+}
+
+intptr_t clCreateBuffer(PARAMETERS) {
+    if (fails()) {
+        *(int *)e = fault_code;
+        return 0;
+    }
+    intptr_t made = FORWARD(clCreateBuffer);
+    if (!made) return 0;
+    memory_references++;
+    long now = buffer_bytes += c;
+    if (now > most_bytes) most_bytes = now;
+    ((int (*)(intptr_t, void *, intptr_t))real("clSetMemObjectDestructorCallback"))(made, on_freed, c);
+    return made;
+}
 
 int clRetainMemObject(PARAMETERS) {
     memory_references++;

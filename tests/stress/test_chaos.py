@@ -4,11 +4,14 @@ import pytest
 
 from tests.support import ROOT, python
 
+WORKLOADS = [
+    *["threads", "releasing", "cancelled", "interrupted", "handlers", "flat", "recorded"],
+    *["spilling_threads", "spilling_interrupted", "spilling_handlers"],
+]
+
 
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize(
-    "workload", ["threads", "releasing", "cancelled", "interrupted", "handlers", "flat", "recorded"]
-)
+@pytest.mark.parametrize("workload", WORKLOADS)
 def test_the_promises_hold(backend, workload, soak):
     result = python(
         "-P", "-m", "tests.stress.chaos", workload, backend, 10 if soak else 1, cwd=ROOT, timeout=1100

@@ -35,6 +35,10 @@ class Entry:
         self.retained = False
         self.views = []  # Each with the index of its first byte.
 
+    @property
+    def is_spilled(self):
+        return self.buffer is not None and self.buffer._allocation.host_copy is not None
+
 
 class Pinned:
     def __init__(self, host, byte, scope):
@@ -66,7 +70,7 @@ class Machine(RuleBasedStateMachine):
 
     def reopen(self):
         self.queues = [None, self.rig.queue(), self.rig.queue(), self.rig.queue(unordered=True)]
-        self.pools = [devmem.context().pool]
+        self.pools = [devmem.context().pool, devmem.Pool(limit="1.5MiB", spill=True)]
 
     @property
     def open(self):
@@ -84,6 +88,15 @@ class Machine(RuleBasedStateMachine):
             entry for entry in self.entries if entry.buffer is not None or entry.handle is not None
         ]
 
+    def can_use(self, entry):
+        """Only the program's handles may keep a spilled buffer from coming back."""
+        if not entry.is_spilled or all(e.handle is None or e.pool is not entry.pool for e in self.entries):
+            return True
+        try:
+            return entry.buffer.data is not None
+        except devmem.OutOfMemoryError:
+            return False
+
     @rule(size=SIZES, queue=PICK, pool=PICK)
     def allocate(self, size, queue, pool):
         pool, values = self.pools[pool % len(self.pools)], np.full(size, next(self.bytes), np.uint8)
@@ -99,6 +112,8 @@ class Machine(RuleBasedStateMachine):
     def write(self, index, start, queue):
         entry, byte = self.pick(index), next(self.bytes)
         start, queue = int(start * entry.values.size), self.queues[queue % 3]
+        if not self.can_use(entry):
+            return
         if queue is None or not start:
             entry.values[start:] = byte
             entry.buffer.set(entry.values[start:], start=start)
@@ -128,6 +143,8 @@ class Machine(RuleBasedStateMachine):
     @rule(index=PICK, start=st.floats(0, 1), length=st.floats(0, 1), source=st.floats(0, 1))
     def move_bytes_between_views(self, index, start, length, source):
         entry = self.pick(index)
+        if not self.can_use(entry):
+            return
         count = int(length * entry.values.size)
         start, source = [int(share * (entry.values.size - count)) for share in (start, source)]
         view = entry.buffer[start : start + count]
@@ -155,6 +172,8 @@ class Machine(RuleBasedStateMachine):
     def start_a_transfer(self, index, queue, upload, is_pinned):
         """The next step, or the checks after this one, may meet it in flight."""
         entry, queue = self.pick(index), self.queues[queue % 4]
+        if not self.can_use(entry):
+            return
         with devmem.pinned(entry.values.size) as pinned:
             host = pinned.array if is_pinned else np.empty_like(entry.values)
         if upload:
@@ -194,7 +213,7 @@ class Machine(RuleBasedStateMachine):
     @rule(index=PICK)
     def take_a_handle(self, index):
         entry = self.pick(index)
-        if entry.values.size:
+        if entry.values.size and self.can_use(entry):
             entry.buffer.get()
             entry.handle = entry.buffer.data
             if not self.rig.arrays_retain:
@@ -244,9 +263,15 @@ class Machine(RuleBasedStateMachine):
         assert all(each.host.closed for each in self.pinned if each.scope is scope)
         self.ended(owned[keep % 2 :])
 
-    @rule(limit=st.sampled_from([None, MiB, 4 * MiB]))
-    def new_pool(self, limit):
-        self.pools.append(devmem.Pool(limit=limit))
+    @rule(limit=st.sampled_from([None, MiB, 4 * MiB]), spill=st.booleans())
+    def new_pool(self, limit, spill):
+        self.pools.append(devmem.Pool(limit=limit, spill=spill))
+
+    @rule()
+    def spill_all_that_can_move(self):
+        for pool in self.pools[1:]:
+            limit, pool.limit = pool.limit, 0
+            pool.limit = limit
 
     @precondition(lambda self: len(self.pools) > 1)
     @rule()
@@ -270,7 +295,9 @@ class Machine(RuleBasedStateMachine):
     def each_reads_back_its_own_bytes_and_none_overlap(self):
         spans = []
         for entry in self.entries:
-            if size := entry.values.size:
+            if entry.is_spilled:
+                assert entry.handle is None and np.array_equal(entry.buffer.get(), entry.values)
+            elif size := entry.values.size:
                 handle = entry.handle if entry.buffer is None else entry.buffer.data
                 if entry.buffer is None:
                     for queue in self.queues[1:3]:
@@ -309,7 +336,10 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def the_books_agree_with_the_model_and_the_driver(self):
         now = devmem.snapshot()
-        assert now.live_bytes == sum(entry.values.size for entry in self.entries if not entry.retained)
+        live = sum(entry.values.size for entry in self.entries if not entry.retained)
+        assert now.spilled_bytes == sum(entry.values.size for entry in self.entries if entry.is_spilled)
+        assert now.live_bytes + now.spilled_bytes == live
+        assert all(pool._inner.reserved <= pool.limit + pool._inner.allowance for pool in self.pools)
         assert now.retained_bytes == sum(entry.values.size for entry in self.entries if entry.retained)
         assert now.cached_bytes >= 0 and now.pinned_bytes >= sum(each.array.size for each in self.pinned)
         if self.rig.name == "cuda" and standin.loaded():

@@ -18,6 +18,7 @@ from cupy.cuda import memory, runtime
 
 from ..._core.heap import namespaces
 from ..._core.ledger import ledger
+from ..._core.pools.spilling import give_way
 from ..._core.pools.trimming import trim_pools
 from ..._native.allocation import Allocator
 from .. import pytorch
@@ -46,12 +47,16 @@ _watch: Callable[[Allocate, Allocate], Allocate] | None = None
 
 
 def _make_room() -> int:
-    """Empty the caches that CuPy cannot use, and return their bytes."""
+    """Empty the caches that CuPy cannot use, spill what can be spilled, and return those bytes.
+
+    CuPy does not say how much it needs, and asks only once more. So every idle buffer goes.
+    """
     index = runtime.getDevice()
     if graphs.in_progress(index):
         return 0
     cupy_pools.forget_dropped()
-    ours = trim_pools(ledger.pools(cupy_pools.account_of(index)))
+    account = cupy_pools.account_of(index)
+    ours = give_way(account, account.capacity) + trim_pools(ledger.pools(account))
     with BesideCaptures():
         return ours + pytorch.empty_cache()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING, Any
 
 import cupy
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
     import numpy as np
 
     from ..._core.backend import DeviceInfo
+
+# The names that PyTorch, the runtime, the driver, and libraries such as cuFFT give to a failed allocation.
+_SHORTAGE = re.compile("OutOfMemoryError|cudaErrorMemoryAllocation|OUT_OF_MEMORY|ALLOC(ATION)?_FAILED")
 
 is_queue = is_stream
 library_pools = cupy_pools.library_pools
@@ -98,6 +102,14 @@ def device_state(device_id: str) -> DeviceState:
         return DeviceState(None, None, False)
     with on_device(index), BesideCaptures():
         return DeviceState(runtime.memGetInfo()[0], cupy_pools.room_under_limit(), True)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    kind = type(error)
+    if isinstance(error, cupy.cuda.memory.OutOfMemoryError):
+        return True
+    is_theirs = kind.__module__.partition(".")[0] in ("cupy", "cupy_backends", "torch")
+    return is_theirs and bool(_SHORTAGE.search(f"{kind.__name__} {error}"))
 
 
 def open_accounts() -> None:

@@ -59,6 +59,7 @@ class CudaDevice(Device):
     alignment = 512  # What CuPy's own pool gives, and so what its kernels may assume.
     address_space = "cuda"  # Any device can copy from any other.
     max_pattern = 1
+    page_size = _PAGE
     allocator_error = AllocatorOutOfMemoryError
     all_work = AllWork(None, in_order=False)
     current_queues: CurrentQueues

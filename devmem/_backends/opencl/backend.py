@@ -10,7 +10,7 @@ import pyopencl as cl
 from ..._core.backend import DeviceState
 from ..._core.errors import NoDeviceError
 from . import adoption, array, observing, pyopencl_pools
-from .device import OpenCLDevice
+from .device import FULL, OpenCLDevice
 from .listing import all_devices, describe, root_of
 from .observer.native import as_devmem
 
@@ -85,6 +85,11 @@ def aliases(device: OpenCLDevice) -> list[Hashable]:
 
 def device_state(device_id: str) -> DeviceState:
     return DeviceState(None, None, False)  # OpenCL tells none of it.
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    codes = (*FULL, cl.status_code.INVALID_BUFFER_SIZE)
+    return isinstance(error, cl.MemoryError) or (isinstance(error, cl.Error) and error.code in codes)
 
 
 def open_accounts() -> None:

@@ -79,7 +79,9 @@ class AsyncCopy(releases.Release):
 
     def hurry(self) -> None:
         allocation = self._allocation
-        if self._started and (allocation is None or allocation.state is not State.OPEN):
+        if self._started and (
+            allocation is None or allocation.state is not State.OPEN or _spills(allocation)
+        ):
             self.wait()
 
     def hold_back(self, queue: Waitable) -> None:
@@ -90,6 +92,11 @@ class AsyncCopy(releases.Release):
             self.wait()
         elif (event := self._end()) is not None:
             queue.wait(event)
+
+
+def _spills(allocation: Allocation) -> bool:
+    """Whether it could be spilled once its transfer ends, and waiting for that cannot hang."""
+    return allocation.pool.spills and not allocation.pool.source.may_be_waiting_for_the_program()
 
 
 def follow_transfers(allocation: Allocation, queue: Waitable) -> None:

@@ -186,14 +186,17 @@ class Buffer(BufferBase, Generic[T_co]):
     ) -> NDArray[T_co]:
         """Download rows `start` to `stop` into a new array, or into `out`, once queued work is done.
 
-        Raises `ValueError` for rows out of range, or an `out` of another shape or dtype.
+        A spilled buffer stays on the host. Raises `ValueError` for rows out of range, or an `out` of another
+        shape or dtype.
         """
         self._check_open()
         offset, shape = (0, self.shape) if start == 0 and stop is None else self._row_range(start, stop)
         if out is not None:
             out = host_array(out, "out", shape, self.dtype, written=True, direct=False)
         host = out if out is not None and out.flags.c_contiguous else np.empty(shape, self.dtype)
-        if not self._copy_now(host, offset, False):
+        if (spilled := self._allocation.host_copy) is not None:
+            as_bytes(np.asarray(host))[:] = spilled[self._offset + offset :][: host.nbytes]
+        elif not self._copy_now(host, offset, False):
             transfers.download(self._ready(), offset, as_bytes(np.asarray(host)))
             self._allocation.check_guards()
         if out is None or out is host:
@@ -259,7 +262,7 @@ class Buffer(BufferBase, Generic[T_co]):
         shapes and dtypes match.
         """
         self._check_open()
-        source = _as_source(other)
+        source = other.get() if _cannot_both_fit(self, other) else _as_source(other)
         if source is None:
             raise TypeError(
                 f"copy_from() takes a Buffer or a device array, not {type(other).__name__}. "
@@ -344,6 +347,14 @@ class Buffer(BufferBase, Generic[T_co]):
         state = f"{'closed ' if self.closed else ''}Buffer{' view' if self._is_view else ''}"
         where = f"on {self._pool.policy.account.id} from {self._allocation.site}"
         return f"<{state}{label} {self.dtype} {self.shape} {where}>"
+
+
+def _cannot_both_fit(target: Buffer[Any], source: object) -> bool:
+    """In a pool that spills, two buffers may each fit the limit, and not together."""
+    pool = target._pool
+    if not (pool.spills and isinstance(source, Buffer) and source._pool is pool):
+        return False
+    return sum(each.nbytes for each in {target._allocation, source._allocation}) > pool.limit
 
 
 def _as_source(value: object) -> DeviceArray | NDArray[Any] | None:

@@ -21,7 +21,7 @@ from ..ordering import releases
 from ..pools import trimming
 from ..pools.pinned import new_pinned_pool
 from ..pools.policy import new_pool
-from ..pools.splitting import Splitting
+from ..pools.splitting import BarelySplitting, Splitting
 from ..pools.whole import WholeBuffers
 from ..sanitizer import damage
 from ..sizes import read_limit
@@ -142,11 +142,12 @@ class Context(Allocating):
         limit = os.environ.get("DEVMEM_LIMIT", "").strip() or None
         return self._owner.public_pool(self._new_pool(limit, is_default=True))
 
-    def _new_pool(self, limit: Size | None, *, is_default: bool) -> DevicePool:
+    def _new_pool(self, limit: Size | None, *, is_default: bool, spills: bool = False) -> DevicePool:
         self._check_open()
         nbytes = read_limit(limit, "DEVMEM_LIMIT" if is_default else "limit", self._account.capacity)
-        strategy = WholeBuffers() if self._device.keeps_buffers_whole else Splitting()
-        return self._own(new_pool(self._device, self._account, strategy, nbytes, owner=self))
+        splitting = BarelySplitting if spills else Splitting
+        strategy = WholeBuffers() if self._device.keeps_buffers_whole else splitting()
+        return self._own(new_pool(self._device, self._account, strategy, nbytes, spills=spills, owner=self))
 
     def _new_pinned_pool(self, *, pooling: bool) -> PinnedPool:
         self._check_open()

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import weakref
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
 
 from ..._native.interrupts import finishing
 from ..ledger import ledger
-from ..pools import trimming
+from ..pools import spilling, trimming
+from ..pools.host_room import HostShortError
 from ..pools.policy import set_limit
 from ..sanitizer import damage
 from ..sizes import read_limit
@@ -29,11 +31,19 @@ class Pool(Allocating):
     `context` defaults to the current one. ``with pool:`` makes the pool current. On exit, unless it is a
     context's default pool, it closes its buffers and gives its memory back to the driver.
     Raises `InvalidSizeError` for a bad `limit`, and `ReleasedError` for a closed context.
+
+    With `spill`, it moves its least recently used buffers to host memory before it would run out. Each comes
+    back when it is next used. One that has a live array or handle, or a transfer in flight, stays. So an
+    integer address or a kernel's saved argument is good only while its handle lives.
     """
 
-    def __init__(self, context: Context | None = None, *, limit: Size | None = None) -> None:
+    def __init__(
+        self, context: Context | None = None, *, limit: Size | None = None, spill: bool = False
+    ) -> None:
+        if spill not in (True, False):
+            raise TypeError(f"spill must be True or False, not {spill!r}.")
         # Buffers keep only the inner pool alive, so that a dropped `Pool` is noticed.
-        self._inner = registry.context(context)._new_pool(limit, is_default=False)
+        self._inner = registry.context(context)._new_pool(limit, is_default=False, spills=bool(spill))
         # The id of the `Entry` of each running `with` block, in any thread. None for a default pool, which
         # does not close when they end.
         self._running: set[int] | None = set()
@@ -54,7 +64,8 @@ class Pool(Allocating):
         """The most bytes that the pool may reserve.
 
         Set it to bytes, to a string such as ``"512MiB"`` or ``"50%"``, or to None for the device's size.
-        Lowering it gives cached memory back and leaves open buffers alone.
+        Lowering it gives cached memory back, and closes no buffer. A pool that spills does so, as far as it
+        can.
         """
         return self._inner.limit
 
@@ -63,6 +74,10 @@ class Pool(Allocating):
         inner = self._inner
         trimming.check_open(inner)
         set_limit(inner, read_limit(limit, "limit", inner.policy.account.capacity))
+        if inner.spills and inner.reserved > inner.limit:
+            self.trim()  # What it frees need not be spilled.
+            with suppress(HostShortError):
+                spilling.spill(inner, inner.in_use - inner.allowance - inner.limit)
         if inner.reserved > inner.limit:
             self.trim()
 

@@ -72,7 +72,8 @@ def follow_others(allocation: Allocation, queue: Waitable) -> None:
 def seen_work(allocation: Allocation) -> list[Fence]:
     """The unfinished commands on an allocation's block, where devmem sees them."""
     segment = allocation.segment
-    return [] if segment is None else allocation.pool.source.work_on(segment.memory)
+    memory = None if segment is None else segment.memory  # Another thread may be giving the segment back.
+    return [] if memory is None else allocation.pool.source.work_on(memory)
 
 
 def follow_seen_work(allocation: Allocation, queue: Waitable) -> None:

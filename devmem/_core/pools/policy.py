@@ -15,10 +15,13 @@ from ..ordering import free_lists, queue_uses
 from ..ordering.free_lists import QueueFreeList
 from ..settings import switch
 from ..units import format_bytes
-from . import leaks, trimming
+from . import leaks, spilling, trimming
+from .host_room import HostRoom
 from .refill import Refill
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from ..._native.allocation import Allocation, GuardChecks
     from ..backend import Device, MemorySource
     from ..errors import OutOfMemoryError
@@ -29,6 +32,7 @@ if TYPE_CHECKING:
     class _Quarantine(GuardChecks, Protocol):
         def inspect_all(self) -> int: ...
         def empty(self) -> None: ...
+        def unguard(self, allocation: Allocation, take_block: Callable[[], bool]) -> bool: ...
 
 
 CachingPool: TypeAlias = "NativePool[QueueFreeList, MemorySource, Policy]"
@@ -39,13 +43,21 @@ _MAX_KNOWN_QUEUES = 64
 
 
 def new_pool(
-    source: S, account: Account, strategy: Strategy, limit: int, *, pooling: bool = True, owner: object = None
+    source: S,
+    account: Account,
+    strategy: Strategy,
+    limit: int,
+    *,
+    pooling: bool = True,
+    spills: bool = False,
+    owner: object = None,
 ) -> NativePool[QueueFreeList, S, Policy]:
     """Without `pooling`, each allocation gets a segment of its own, which goes back when it is freed."""
     policy = Policy(account, strategy, switch("DEVMEM_POOL", True) and pooling and source.may_reuse)
-    pool: NativePool[QueueFreeList, S, Policy] = NativePool(account, source, policy, owner)
+    pool: NativePool[QueueFreeList, S, Policy] = NativePool(account, source, policy, owner, spills)
     pool.caching = policy.pooling
     set_limit(pool, limit)
+    account.may_spill |= spills
     ledger.add_pool(pool)
     return pool
 
@@ -62,6 +74,7 @@ class Policy:
 
     layout = staticmethod(sizes.layout)
     report_leak = staticmethod(leaks.report_leak)
+    bring_back = staticmethod(spilling.bring_back)
 
     def __init__(self, account: Account, strategy: Strategy, pooling: bool) -> None:
         self.account = account
@@ -69,6 +82,7 @@ class Policy:
         self.pooling = pooling
         self.is_limited = False  # By its own limit or that of `devmem run`, below the device's size.
         self.quarantine: _Quarantine | None = None
+        self.host_room = HostRoom()
         self._free_lists: weakref.WeakValueDictionary[Waitable, QueueFreeList] = weakref.WeakValueDictionary()
 
     def find_free_list(self, pool: CachingPool, queue: Any) -> QueueFreeList:

@@ -14,6 +14,9 @@ this tries these in turn:
 If the limit or the driver refuses the new segment, any free block will do, wherever it lies. Failing that,
 the pool waits for the device, then empties every cache on it, then runs the cycle collector. It tries again
 after each of those steps, and only then raises.
+
+A pool that spills does so as soon as its buffers alone leave no room under its limit. If the device is full,
+the caches are emptied first, and then any pool there that spills makes room, whichever pool asks.
 """
 
 from __future__ import annotations
@@ -23,15 +26,19 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from ..._native.allocation import State
 from ..backend import TooLargeError
 from ..errors import CaptureError
 from ..ledger import ledger
 from ..ordering import free_lists, queue_uses, releases
 from ..ordering.queues import all_done
-from . import trimming
+from . import spilling, trimming
+from .host_room import HostShortError
 from .out_of_memory import explain_run_limit, explain_shortage, limit_of
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from ..._native.allocation import Allocation
     from ..._native.block_pool import Segment
     from ..errors import OutOfMemoryError
@@ -48,6 +55,7 @@ class Refill:
         self._pool, self._allocation = pool, allocation
         self._account, self._strategy = pool.policy.account, pool.policy.strategy
         self._size = allocation.extent + -allocation.extent % pool.source.alignment  # Of its block.
+        self._host_shortage = ""  # Why it could spill no more, if that is so.
 
     def run(self, error: type[OutOfMemoryError]) -> None:
         """Serve it, or raise `error`."""
@@ -62,10 +70,10 @@ class Refill:
         over_limit = self._is_over_limit(nbytes)
         if not over_limit and nbytes > account.room_under_run_limit():
             limit: Limit | None = account.describe_run_limit()
-            message = explain_run_limit(account, nbytes)
+            message = explain_run_limit(account, nbytes, self._host_shortage)
         else:
             limit = limit_of(pool) if over_limit else None
-            message = explain_shortage(pool, nbytes, largest, over_limit=over_limit)
+            message = explain_shortage(pool, nbytes, largest, self._host_shortage, over_limit=over_limit)
         ledger.note_failure(account, nbytes, limit)
         raise error(message)
 
@@ -73,11 +81,15 @@ class Refill:
         with suppress(CaptureError):  # The block that would serve is on a stream that is capturing.
             if self._reuse():
                 return True
-        if self._grow(pressed=False):
+        if self._spill_past_stuck_work() or self._spill(self._spill_for_limit) or self._grow(pressed=False):
             return True
-        for relieve in (self._wait_for_device, self._empty_caches, self._collect_garbage):
+        for relieve, spill_some in [
+            (self._wait_for_device, self._spill_for_limit),
+            (self._empty_caches, self._spill_anything),
+            (self._collect_garbage, self._spill_anything),
+        ]:
             relieve()
-            if self._grow(pressed=True):
+            if self._grow(pressed=True) or self._spill(spill_some):
                 return True
         return False
 
@@ -119,7 +131,7 @@ class Refill:
             queue_uses.follow_seen_work(self._allocation, own.queue)
         return True
 
-    def _grow(self, *, pressed: bool) -> bool:
+    def _grow(self, *, pressed: bool, may_wait: bool = True) -> bool:
         """Step 3. When `pressed`, every idle segment goes back, and the new one has no spare room."""
         pool, allocation, size = self._pool, self._allocation, self._size
         alignment, pooling = pool.source.alignment, pool.policy.pooling
@@ -141,7 +153,7 @@ class Refill:
                 return True
             del segment  # The pool closed meanwhile, or its limit was lowered.
             trimming.check_open(pool)
-            return self._strategy.take_any(pool, allocation) and self._follow_old_owner()
+            return may_wait and self._strategy.take_any(pool, allocation) and self._follow_old_owner()
 
     def _make_room(self, pressed: bool) -> bool:
         """Serve the allocation from the cache if that is better than growing, or else give back spares."""
@@ -193,6 +205,57 @@ class Refill:
     def _collect_garbage(self) -> None:
         gc.collect()
         self._empty_caches(thorough=True)
+
+    def _spill(self, spill_some: Callable[[], int]) -> bool:
+        """Try to serve the request after each `spill_some()`, for as long as that frees any bytes."""
+        if not self._account.may_spill:
+            return False
+        with self._account.growing:
+            self._host_shortage = ""
+            try:
+                while spill_some():
+                    if self._grow(pressed=False):
+                        return True
+                    self._wait_for_device()
+                    if self._grow(pressed=True):
+                        return True
+            except HostShortError as error:
+                self._host_shortage = str(error)
+        return False
+
+    def _spill_past_stuck_work(self) -> bool:
+        """While a user event is open, a wait for a closed buffer's work could hang, so it spills instead."""
+        if not (self._pool.spills and self._pool.source.may_be_waiting_for_the_program()):
+            return False
+        with self._account.growing, suppress(HostShortError):
+            while not self._grow(pressed=False, may_wait=False):
+                if not self._spill_own(1):
+                    return False
+            return True
+        return False
+
+    def _excess(self) -> int:
+        """By how much the request and the pool's blocks that are in use pass its limit."""
+        pool = self._pool
+        return pool.in_use + self._allocation.extent - pool.limit - pool.allowance
+
+    def _spill_for_limit(self) -> int:
+        """It spills nothing in vain, nor while the sanitizer has closed buffers to give up."""
+        excess = self._excess()
+        is_enough = 0 < excess <= self._pool.movable_bytes and not self._pool.quarantined
+        return self._spill_own(excess) if is_enough else 0
+
+    def _spill_anything(self) -> int:
+        """Also for what the books do not show: a driver that is full, or free blocks that are too small."""
+        if (excess := self._excess()) > self._pool.movable_bytes:
+            return 0
+        if self._is_over_limit(self._size):
+            return self._spill_own(max(excess, 1))
+        return self._spill_own(self._size) or spilling.give_way(self._account, self._size)
+
+    def _spill_own(self, nbytes: int) -> int:
+        is_exchange = self._allocation.first_state is State.RETURNING
+        return spilling.spill(self._pool, nbytes, is_exchange=is_exchange)
 
     def _is_over_limit(self, size: int) -> bool:
         """Whether the pool's own limit is what refuses a request, so that others' memory does not matter."""

@@ -33,7 +33,8 @@ _MIN_SEGMENT, _MAX_SMALL_SEGMENT = 256 << 10, 2 << 20
 _IDLE_SPLIT_RATIO, _BUSY_SPLIT_RATIO, _EARLY_SPLIT_RATIO = 2, 5, 8
 _SURPLUS_SHARE = 8
 _PAGED_SHARE = 8
-_SLACK = 1.15
+_SMALL_SEGMENT_SHARE = 32
+_SLACK, _UNSPLIT_SLACK = 1.15, 1.5
 _ALIKE = 1.2  # A segment up to this much larger than one that was given back counts as that one's return.
 
 
@@ -89,6 +90,41 @@ class Splitting(Strategy):
             wanted = min(pool.peak // 32, 8 * size)
         nbytes = max(min(wanted, pool.source.info.max_alloc_bytes) // size, 1) * size
         return _fill_pages(pool, nbytes, size)
+
+
+class BarelySplitting(Splitting):
+    """For a pool that spills. A large block serves only its own size, and under a limit is a whole segment.
+
+    Such a pool is always full, and must find room for any size. If it cut a buffer from a larger segment,
+    then an array of that buffer would keep the whole segment, however much else was spilled.
+    """
+
+    def configure(self, pool: CachingPool) -> None:
+        super().configure(pool)
+        pool.idle_ratio, pool.busy_ratio, pool.slack = 1, 1, _UNSPLIT_SLACK
+        pool.small_size = min(_SMALL, _largest_shared_segment(pool) // 4)
+
+    def make_room(
+        self, pool: CachingPool, allocation: Allocation, size: int, room: int, pressed: bool
+    ) -> list[Segment]:
+        if pressed:
+            return pool.idle_segments()
+        excess = max(pool.reserved + self.segment_size(pool, size) - pool.ceiling(size), size - room)
+        return pool.idle_segments(excess, queue_uses.queues_of(allocation)) if excess > 0 else []
+
+    def take_any(self, pool: CachingPool, allocation: Allocation) -> bool:
+        return pool.take(allocation)
+
+    def segment_size(self, pool: CachingPool, size: int) -> int:
+        usual = super().segment_size(pool, size)
+        if not pool.policy.is_limited:
+            return usual
+        shared = min(usual, _largest_shared_segment(pool)) if size < pool.small_size else 0
+        return max(shared // size, 1) * size
+
+
+def _largest_shared_segment(pool: CachingPool) -> int:
+    return min(pool.limit, pool.policy.account.run_limit) // _SMALL_SEGMENT_SHARE
 
 
 def _fill_pages(pool: CachingPool, nbytes: int, size: int) -> int:

@@ -19,7 +19,7 @@ from ..pools.trimming import is_winding_down
 from .guards import BACK, FRONT, Guards
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Callable, Iterator
 
     from ..._native.allocation import Allocation
     from ..ordering.free_lists import QueueFreeList
@@ -101,6 +101,16 @@ class Quarantine:
         if guards and allocation in self._pool.quarantined:  # Another thread freed it, and found it claimed.
             self.admit(allocation, False)
         return was_read
+
+    def unguard(self, allocation: Allocation, take_block: Callable[[], bool]) -> bool:
+        """Let `take_block` spill an open allocation, unless another thread is reading its guards."""
+        was_taken = False
+        with _claimed(allocation) as guards:
+            if guards and (was_taken := take_block()):
+                guards.forget_block()
+        if guards and allocation in self._pool.quarantined:  # Another thread freed it, and found it claimed.
+            self.admit(allocation, False)
+        return was_taken
 
     def admit(self, allocation: Allocation, is_awaited: bool) -> None:
         """An allocation was freed. `is_awaited` says that a close did it, which will raise any damage."""

@@ -85,7 +85,11 @@ class AllocationRecorder:
 
     def fill(self, point: Point) -> None:
         now = books()
-        lines = {in_full(*line): nbytes for line, nbytes in held_by_line(now).most_common(_LINES_PER_POINT)}
+        on_device = held_by_line(now)
+        for account in dict(ledger.accounts).values() if now.spilled_bytes else ():
+            for row in account.read().sites:
+                on_device[row.key] -= row.spilled_bytes
+        lines = {in_full(*line): nbytes for line, nbytes in (+on_device).most_common(_LINES_PER_POINT)}
         point["live"], point["cached"] = now._in_use(), now.cached_bytes + now.library_cached_bytes
         point["pinned"], point["lines"] = now.pinned_bytes, lines
         ended, self._since_last_point = self._since_last_point, ledger.follow_peak()

@@ -11,15 +11,18 @@ from ..._backends.opencl.observer import native as observer
 from ..._core import loader
 from ..._core.ledger import ledger
 from ..._core.origins import waiting_calls
+from ..._core.pools.host_room import host_room
+from ..._core.pools.out_of_memory import could_spill
+from ..._core.pools.spilling import spilling_pools
 from ..._diagnostics.books import books, with_readings
 from ..._diagnostics.library_pools import library_pools
 from ..._diagnostics.places import library_in
-from ..._diagnostics.room import state_of
+from ..._diagnostics.room import free_bytes, state_of
 from ..._diagnostics.snapshot import held_by_line
 from ..._diagnostics.why import allocations
 from ..._native.sites import Origin
 from ..._tracking.activity import activity_on, context_count, thread_name
-from ..record import Card, Held, Line, Shortage
+from ..record import Card, Held, Line, Shortage, Spilling
 from .bytecode import is_in_comprehension, operations_on
 from .devices import caches_on, kept_blocks_on
 from .errors import first_line
@@ -52,7 +55,7 @@ def picture(
     """`calls` are those of the request. `crash` is its error, if that has ended the program."""
     now = with_readings(books(), fresh=True)
     device, site, pools = now.devices.get(account.id, now), ledger.sites.user(calls), library_pools()
-    on_device = [each for each in allocations() if each.totals.device is account]
+    on_device = [each for each in allocations() if each.totals.device is account and each.host_copy is None]
     groups: dict[Line | None, list[Allocation]] = {
         line: [] for line, _ in held_by_line(device).most_common(_LINES_SEARCHED)
     }
@@ -82,7 +85,7 @@ def picture(
         limit=limit,
         total_bytes=account.capacity,
         largest=account.largest_allocation,
-        free_bytes=_free_bytes(account),
+        free_bytes=free_bytes(account),
         in_use=device._in_use(),
         untracked=device.untracked_bytes if is_on_gpu else None,
         held=held,
@@ -95,14 +98,18 @@ def picture(
         thread=thread_name(),
         threads=list(activity_on(account).threads),
         other_cards=_other_cards(account, now),
+        spilling=_spilling(account, nbytes, on_device),
     )
 
 
-def _free_bytes(account: Account) -> int | None:
-    if (free := state_of(account.id).free_bytes) is not None:
-        return free
-    used = None if account.meter is None else account.meter.card_bytes()
-    return None if used is None else max(account.capacity - used, 0)
+def _spilling(account: Account, nbytes: int, on_device: list[Allocation]) -> Spilling:
+    pools = [each for each in spilling_pools(account) if each.in_use]
+    if not pools:
+        return "would help" if could_spill(on_device, nbytes) else ""
+    if any(each.movable_bytes for each in pools) and host_room() < nbytes:
+        return "host is full"
+    held = sum(each.in_use - each.movable_bytes for each in pools)
+    return "held by handles" if 2 * held > account.in_use + account.external else ""
 
 
 def _temporaries(newest: list[Allocation], unnamed: frozenset[int], calls: list[CallSite]) -> tuple[int, int]:
@@ -125,7 +132,7 @@ def _other_cards(account: Account, now: Snapshot) -> list[Card]:
         if info.id != account.id and (backend == "cuda" or info.name == account.name):
             known = ledger.accounts.get(info.id)
             in_use = now.devices[info.id]._in_use() if info.id in now.devices else 0
-            if (free := None if known is None else _free_bytes(known)) is not None:
+            if (free := None if known is None else free_bytes(known)) is not None:
                 in_use = info.total_bytes - free
             is_open = state_of(info.id).has_context or bool(known and context_count(known))
             threads = list(activity_on(known).threads if known else ())
@@ -144,10 +151,9 @@ def picture_of_error(error: BaseException, seen: list[Line]) -> Shortage | None:
         is_ours and "Memory" in f"{kind.__name__} {first_line(error)}"
     ):
         return None
-    calls = [ledger.sites.site_in(frame, line) for frame, line in traceback.walk_tb(error.__traceback__)][
-        ::-1
-    ]
-    if any(call.key in seen for call in calls):
+    calls = _calls_of(error)
+    # It may only explain an earlier error, as that of `map_batches` does.
+    if any(call.key in seen for call in calls + _calls_of(error.__cause__)):
         return None
     for backend in loader.imported():  # devmem may have seen no allocation on that device.
         loader.load(backend).open_accounts()
@@ -158,6 +164,11 @@ def picture_of_error(error: BaseException, seen: list[Line]) -> Shortage | None:
     return picture(fullest, 0, None, calls, error)
 
 
+def _calls_of(error: BaseException | None) -> list[CallSite]:
+    frames = traceback.walk_tb(None if error is None else error.__traceback__)
+    return [ledger.sites.site_in(frame, line) for frame, line in frames][::-1]
+
+
 def _fullness(account: Account, now: Snapshot) -> int:
-    free, device = _free_bytes(account), now.devices.get(account.id)
+    free, device = free_bytes(account), now.devices.get(account.id)
     return account.capacity - free if free is not None else device._in_use() if device else 0

@@ -19,8 +19,12 @@ if TYPE_CHECKING:
     from ..record import Cache, Held, Line, Record, Shortage
 
 _LINES_SHOWN, _THREADS_SHOWN, _MESSAGE_LENGTH = 3, 6, 70
-_IN_PIECES = "work on it in pieces, as devmem.batches() does"
-_KEEP_LESS = "Keep less on the device: store results with .get(), drop arrays when done, or work in pieces."
+_IN_PIECES = "work on it in pieces, as devmem.map_batches() does"
+_KEEP_LESS = (
+    "Keep less on the device: store results with .get(), drop arrays when done, or work in pieces with "
+    "devmem.map_batches()."
+)
+_SPILL = "To keep all of those buffers, use devmem.Pool(spill=True), which moves idle ones to the host."
 
 
 class Cause(NamedTuple):
@@ -84,6 +88,7 @@ class _Causes:
     def likeliest(self) -> Cause:
         return (
             self._too_large()
+            or self._no_more_spilling()
             or self._someone_else()
             or self._cache()
             or self._backlog()
@@ -104,6 +109,17 @@ class _Causes:
         what = "the device's largest buffer, which is" if most < self._size else "the device's"
         fix = f"Check the shapes on that line, as broadcasting multiplies them. Or {_IN_PIECES}."
         return Cause("request", f"The request alone is more than {what} {format_bytes(most)}.", fix)
+
+    def _no_more_spilling(self) -> Cause | None:
+        lines = [each["line"] for each in self._chiefs]
+        if self._shortage["spilling"] == "host is full":
+            evidence = "The pool could spill no more, as the host's memory had run short."
+            return Cause("host", evidence, "Keep fewer buffers, or give the job more host memory.", lines)
+        if self._shortage["spilling"] == "held by handles" and lines:
+            evidence = _describe(self._chiefs[0], self._chief_bytes, len(lines) - 1)
+            fix = "A buffer cannot be spilled while an array or handle of it lives. Drop those after use."
+            return Cause("handles", evidence, fix, lines)
+        return None
 
     def _someone_else(self) -> Cause | None:
         free, untracked = self._shortage["free_bytes"], self._shortage["untracked"]
@@ -268,6 +284,7 @@ class _Causes:
                 for each in caches
                 if each["cached"] >= notable
             ],
+            *[_SPILL] * (cause.name == "held" and self._shortage["spilling"] == "would help"),
         ]
 
 

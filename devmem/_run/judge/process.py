@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import TYPE_CHECKING, NamedTuple
 
+from ..._core.pools.thrashing import describe_thrashing
 from ..._core.units import format_bytes, plural
 from ..._diagnostics.places import describe_callers
 from ..._native.sites import describe
@@ -88,6 +89,7 @@ def _summary(device: Device, record: Record) -> DeviceSummary:
     parts += cached or ["0 B cached"]
     parts += ["untracked memory not known" if untracked is None else f"{format_bytes(untracked)} untracked"]
     parts += [f"{format_bytes(device['pinned_bytes'])} pinned on the host"] * bool(device["pinned_bytes"])
+    parts += [f"{format_bytes(device['spilled_bytes'])} spilled to the host"] * bool(device["spilled_bytes"])
     return DeviceSummary(
         id=device["id"], name=device["name"], total_bytes=device["total_bytes"], text=", ".join(parts)
     )
@@ -103,6 +105,9 @@ def _notes(record: Record) -> list[str]:
             for each in device["caches"]
             if each["owner"] != "devmem" and each["cached"] >= _NOTABLE_CACHE
         ]
+        if most := device["most_spilled"]:
+            notes.append(f"Up to {format_bytes(most)} was spilled from {device['id']} to the host.")
+        notes += [describe_thrashing(*each) for each in device["thrashed"]]
         if device["obstacle"] and device["id"] not in measured:
             notes.append(f"Untracked memory on {device['id']} was not checked: {device['obstacle']}.")
     for meter in record["untracked"]:

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeAlias, TypeV
 from ..._alloc import alloc
 from ..._core.contexts.pool import registry
 from ..._core.errors import ReleasedError
-from ..._core.sizes import positive
+from ..._core.sizes import at_least
 from ..._core.weak import live_values
 from ..._native.allocation import AllocationList
 from .readahead import ReadAhead
-from .sources import rows_of
+from .sources import open_all, rows_of_all
 
 if TYPE_CHECKING:
     import os
@@ -57,7 +57,7 @@ class Pass:
         self._rows = rows
         self._queue = queue
         self._as_tuple = as_tuple
-        self._length = sources[0].shape[0]
+        self._length = len(sources[0])
         self._position = 0
         self._files = ExitStack()
         self._reader: ReadAhead | None = None
@@ -99,10 +99,7 @@ class Pass:
         self._position = stop
 
     def _begin(self, rows: int) -> ReadAhead:
-        opened = []
-        for source in self._sources:
-            opened.append(source.open())
-            self._files.callback(opened[-1].close)
+        opened = open_all(self._sources, self._files)
         self._reader = ReadAhead(opened, rows, registry.routes.pool_for(self._queue).owner)
         self._reader.request(0, rows)
         return self._reader
@@ -135,14 +132,9 @@ class Batches(Generic[B]):
     """What `batches` returns. It owns the current batch, and holds nothing between loops."""
 
     def __init__(self, source: Any, rows: int, queue: Any) -> None:
-        self._rows = positive(rows, "rows")
+        self._rows = at_least(1, rows, "rows")
         self._as_tuple = isinstance(source, tuple)
-        self._sources = [rows_of(each) for each in (source if self._as_tuple else (source,))]
-        if not self._sources:
-            raise ValueError("the tuple of sources is empty. Give at least one.")
-        if len({each.shape[0] for each in self._sources}) > 1:
-            lengths = ", ".join(f"{each.name} has {each.shape[0]} rows" for each in self._sources)
-            raise ValueError(f"the sources are of unequal length: {lengths}.")
+        self._sources = rows_of_all(source)
         if queue is not None:
             registry.routes.pool_for(queue)
         self._queue = queue
@@ -151,7 +143,7 @@ class Batches(Generic[B]):
         self._closed = False
 
     def __len__(self) -> int:
-        return -(-self._sources[0].shape[0] // self._rows)
+        return -(-len(self._sources[0]) // self._rows)
 
     def __iter__(self) -> Iterator[B]:
         if self._closed:

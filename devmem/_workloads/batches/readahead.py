@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ..._core.contexts.context import Context
     from .sources import Rows
 
-_WORTH_A_THREAD = 512 << 10  # A smaller batch is copied sooner than it could be handed to a thread.
+WORTH_A_THREAD = 512 << 10  # A smaller batch is copied sooner than it could be handed to a thread.
 
 
 class Read:
@@ -56,7 +56,7 @@ class ReadAhead:
         # A pool of its own, so that the page-locked memory goes back when the loop ends.
         self._pool = context._new_pinned_pool(pooling=False)
         self._sizes = [rows * math.prod(source.shape[1:]) * source.dtype.itemsize for source in sources]
-        self._small = sum(self._sizes) < _WORTH_A_THREAD and all(source.local for source in sources)
+        self._small = sum(self._sizes) < WORTH_A_THREAD and all(source.local for source in sources)
         # Rows that lie ready in memory are worth copying only where a pinned source is faster.
         self._copies_views = not self._small and not context._device.is_cpu
         self._stages: list[dict[int, NDArray[Any]]] = [{}, {}]  # By source, as each is first needed.

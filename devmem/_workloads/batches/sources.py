@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import os
+import threading
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,14 +13,17 @@ import numpy as np
 from ..._core.buffers.buffer import Buffer
 from ..._core.sizes import layout
 from ..._native.sites import printable
-from ..memory_maps import address, evict, file_map, span
+from ..memory_maps import evict_around, file_map
 from .npy import NpyFile
 
 if TYPE_CHECKING:
+    from contextlib import ExitStack
+
     from numpy.typing import NDArray
 
 _WINDOW = 16 << 20
-_FAULT_AROUND = 2 << 20  # The system also maps the neighbours of a page that is touched.
+# These packages let go of the GIL inside HDF5, which is not safe for two threads even on different files.
+_NOT_THREAD_SAFE, _THEIR_LOCK = ("netCDF4", "tables"), threading.Lock()
 
 
 class Rows(ABC):
@@ -35,6 +39,13 @@ class Rows(ABC):
             self.shape, self.dtype, _ = layout(tuple(shape), dtype)
         except TypeError as error:
             raise TypeError(f"cannot stream {name}: {error}") from None
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def array(self) -> NDArray[Any] | None:
+        """An array over the source itself, to compare places with. Its content is not read."""
+        return None
 
     def open(self) -> Self:
         """A reader for one pass, which the caller closes."""
@@ -59,6 +70,10 @@ class FileRows(Rows):
         self._path, self._file = path, file
         super().__init__(path, file.header.shape, file.header.dtype)
 
+    def array(self) -> NDArray[Any]:
+        shape, fortran_order, dtype, offset = self._file.header
+        return np.memmap(self._path, dtype, "r", offset, shape, "F" if fortran_order else "C")
+
     def open(self) -> Self:
         file = NpyFile(self._path)
         if (file.header.shape, file.header.dtype) != (self._file.header.shape, self._file.header.dtype):
@@ -81,6 +96,9 @@ class ArrayRows(Rows):
         # The pages of a copy-on-write map may be the only copy of the user's changes.
         self._mapping = mapped.base if mapped is not None and mapped.mode != "c" else None
 
+    def array(self) -> NDArray[Any]:
+        return self._array
+
     def view(self, start: int, stop: int) -> NDArray[Any] | None:
         rows = self._array[start:stop]
         is_ready = self._mapping is None and rows.flags.c_contiguous and rows.dtype == self.dtype
@@ -95,12 +113,10 @@ class ArrayRows(Rows):
         axis = max(range(rows.ndim), key=lambda axis: abs(rows.strides[axis]) * (rows.shape[axis] > 1))
         rows, out = rows.swapaxes(0, axis), out.swapaxes(0, axis)
         step = max(_WINDOW // max(abs(rows.strides[0]), 1), 1)
-        origin = address(self._mapping)
         for index in range(0, len(rows), step):
             window = rows[index : index + step]
             out[index : index + step] = window
-            low, high = span(window)
-            evict(self._mapping, low - origin - _FAULT_AROUND, high - origin + _FAULT_AROUND)
+            evict_around(self._mapping, window)
 
 
 class SlicedRows(Rows):
@@ -109,8 +125,8 @@ class SlicedRows(Rows):
     local = False
 
     def __init__(self, source: Any) -> None:
-        super().__init__(_describe(source), source.shape, source.dtype)
-        self._source = source
+        super().__init__(describe(source), source.shape, source.dtype)
+        self.source, self.lock = source, lock_for(source)
         self._direct = type(source).__module__.startswith("h5py.") and hasattr(source, "read_direct")
         self._direct &= self.dtype.kind in "iuf" and source.dtype == self.dtype
 
@@ -118,9 +134,10 @@ class SlicedRows(Rows):
         wanted = slice(start, start + len(out))
         if self._direct:
             out.fill(0)  # HDF5 may leave alone what was never written, where slicing gives zeros.
-            self._source.read_direct(out, wanted)
+            self.source.read_direct(out, wanted)
             return
-        rows = np.asarray(self._source[wanted])
+        with self.lock:
+            rows = np.asarray(self.source[wanted])
         if rows.shape != out.shape or not np.can_cast(rows.dtype, out.dtype, "same_kind"):
             raise ValueError(
                 f"cannot stream {self.name}: rows {wanted.start} to {wanted.stop} should be "
@@ -129,12 +146,37 @@ class SlicedRows(Rows):
         out[...] = rows
 
 
-def _describe(source: Any) -> str:
+def lock_for(dataset: object) -> threading.Lock:
+    """To hold while reading or writing it, as one thread may read while another writes."""
+    return _THEIR_LOCK if type(dataset).__module__.partition(".")[0] in _NOT_THREAD_SAFE else threading.Lock()
+
+
+def describe(source: Any) -> str:
     filename = getattr(getattr(source, "file", None), "filename", None)
     return f"{filename}:{getattr(source, 'name', '')}" if filename else f"a {type(source).__name__}"
 
 
-def rows_of(source: Any) -> Rows:
+def rows_of_all(source: Any) -> list[Rows]:
+    """For one source, or for a tuple of them."""
+    sources = [_rows_of(each) for each in (source if isinstance(source, tuple) else (source,))]
+    if not sources:
+        raise ValueError("the tuple of sources is empty. Give at least one.")
+    if len(set(map(len, sources))) > 1:
+        lengths = ", ".join(f"{each.name} has {len(each)} rows" for each in sources)
+        raise ValueError(f"the sources are of unequal length: {lengths}.")
+    return sources
+
+
+def open_all(sources: list[Rows], stack: ExitStack) -> list[Rows]:
+    """Readers for one pass, which `stack` closes."""
+    opened = []
+    for source in sources:
+        opened.append(source.open())
+        stack.callback(opened[-1].close)
+    return opened
+
+
+def _rows_of(source: Any) -> Rows:
     if isinstance(source, (str, bytes, os.PathLike)):
         path = os.path.expanduser(os.fsdecode(source))
         # Not abspath(), whose removal of ".." is wrong after a symbolic link.

@@ -16,6 +16,7 @@ import numpy as np
 
 from ..._core.buffers.casting import as_bytes
 from ..._core.errors import OutOfMemoryError
+from ..._core.host_memory import host_memory
 from ..._core.units import format_bytes
 from ..memory_maps import address
 
@@ -25,10 +26,6 @@ if TYPE_CHECKING:
 _HAS_PROC = sys.platform == "linux" and os.path.isdir("/proc/self/fd")
 _SHM = "/dev/shm"
 _CHUNK = 8 << 20
-_CGROUPS = (
-    ("/sys/fs/cgroup", "memory.max", "memory.current", ""),
-    ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-)
 
 
 class Locator(NamedTuple):
@@ -95,7 +92,8 @@ def write(array: NDArray[Any], file: IO[bytes]) -> None:
     free = shutil.disk_usage(_folder())
     if free.total and array.nbytes > free.free:  # A tmpfs with no limit gives its size as 0.
         raise _too_little(array.nbytes)
-    if _folder() == _SHM and array.nbytes > (available := _available_memory()):
+    available = min(each.available for each in host_memory(with_swap=True))
+    if _folder() == _SHM and array.nbytes > available:
         raise OutOfMemoryError(
             f"cannot share {format_bytes(array.nbytes)}: only {format_bytes(available)} of memory is "
             "available for the copy. Save the array with np.save() and share np.load(path, mmap_mode='r'), "
@@ -129,24 +127,3 @@ def _too_little(nbytes: int) -> OutOfMemoryError:
         f"{format_bytes(usage.total)}. Give it more shared memory (Docker: --shm-size), or save the array "
         "with np.save() and share np.load(path, mmap_mode='r'), which needs none."
     )
-
-
-def _available_memory() -> int:
-    """Past this, writing to shared memory brings the out-of-memory killer and not an error."""
-    import psutil  # Here, to keep `import devmem` quick.
-
-    available = int(psutil.virtual_memory().available + psutil.swap_memory().free)
-    for folder, limit, usage, prefix in _CGROUPS:
-        try:
-            room = int(_text(folder, limit)) - int(_text(folder, usage))
-            stats = dict(line.split() for line in _text(folder, "memory.stat").splitlines())
-            cache = int(stats[f"{prefix}active_file"]) + int(stats[f"{prefix}inactive_file"])
-        except (OSError, ValueError, KeyError):  # Not in a container, or one with no limit.
-            continue
-        available = min(available, room + cache)
-    return available
-
-
-def _text(folder: str, name: str) -> str:
-    with open(os.path.join(folder, name), encoding="ascii") as file:
-        return file.read()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 from ..._core import loader
 from ..._core.backend import DeviceInfo
 from ..._core.contexts.registry import parse_device
-from ..._core.sizes import parse_size, positive
+from ..._core.sizes import at_least, parse_size
 from . import worker_main
 from .worker_pool import WorkerPool
 
@@ -44,8 +44,8 @@ class Workers(Executor):
         max_growth: Size | None = None,
         devices: Iterable[str | DeviceInfo] | None = None,
     ) -> None:
-        count = positive(max_workers, "max_workers")
-        tasks = None if max_tasks is None else positive(max_tasks, "max_tasks")
+        count = at_least(1, max_workers, "max_workers")
+        tasks = None if max_tasks is None else at_least(1, max_tasks, "max_tasks")
         growth = None if max_growth is None else parse_size(max_growth, "max_growth")
         names = [worker_main.device] if devices is None else _device_names(devices)
         self._pool = WorkerPool([names[slot % len(names)] for slot in range(count)], tasks, growth)

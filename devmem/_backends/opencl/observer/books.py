@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from .native import Loader
 
 OTHER_CONTEXT, _RELEASE = 2, 3  # As in `Misuse` of records.h.
+_MAY_SPILL = -1  # As in records.h.
 # OpenCL's names for what is asked of a device.
 _TYPE, _MAX_MEM_ALLOC_SIZE, _GLOBAL_MEM_SIZE, _NAME, _PARENT_DEVICE = 0x1000, 0x1010, 0x101F, 0x102B, 0x1042
 _NVIDIA_PCI = (0x400A, 0x4008, 0x4009)  # The domain, the bus and the slot.
@@ -105,6 +106,11 @@ class Refusal(NamedTuple):
             return f"{buffer} was released more often than it was retained", (
                 "Release it once for its creation and once for each retain. from_int_ptr(retain=False) takes "
                 "over a reference."
+            )
+        if self.closed_at == _MAY_SPILL:
+            return f"{buffer} is in a pool that spills, and a kernel's argument has outlived its handle", (
+                "Keep its `data` in a variable until the launch, which stops it from being spilled. "
+                "Or set the arguments again."
             )
         end = "freed with its last reference"
         if self.closed_at and (self.is_devmems or self.closed_at != self.made_at):

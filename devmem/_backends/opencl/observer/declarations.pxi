@@ -129,8 +129,10 @@ cdef extern from "pool.h" namespace "observer":
         cl_mem base
         cl_context context
         cl_device device
-        void open(cl_mem, size_t, size_t, uint64_t, cl_queue, int, void *)
+        void open(cl_mem, size_t, size_t, uint64_t, cl_queue, int, bool, void *)
         void *disown()
+        bool keep_for_holders(void *keepalive)
+        bool end_if_idle()
         void end(int closed_at)
         bool is_free_for(cl_queue own_queue, bool is_named, bool may_wait)
         vector[shared_ptr[Command]] unfinished()

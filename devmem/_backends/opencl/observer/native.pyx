@@ -144,6 +144,7 @@ cdef class ObservedMemory(WholeMemory):
                 flags,
                 <cl_queue>(allocation.free_list.queue_address if has_own_queue else 0),
                 allocation.site.number,
+                allocation.pool.spills,
                 <void *>keepalive,
             )
         allocation.leased, self._address, self._guarded = self, address, guarded
@@ -158,8 +159,10 @@ cdef class ObservedMemory(WholeMemory):
             self._leave_to_handles(<Allocation>allocation)
 
     cdef int _leave_to_handles(self, Allocation allocation) except -1:
-        """Without an open buffer, only handles hold the memory."""
-        if allocation.owns_lease and allocation.state != State.OPEN:
+        """Without an open buffer, and in a pool that spills, only handles hold the memory."""
+        if allocation.pool.spills:
+            self.keep_for_holders(allocation)
+        if allocation.owns_lease and (allocation.state != State.OPEN or allocation.pool.spills):
             allocation.owns_lease = False
             self.disown()
         return 0
@@ -184,6 +187,15 @@ cdef class ObservedMemory(WholeMemory):
 
     cdef void end_lease(self, int closed_at) noexcept:
         _record(self).end(closed_at)
+
+    cdef int keep_for_holders(self, allocation) except -1:
+        cdef Keepalive keepalive = (<Allocation>allocation).keepalive()
+        if _record(self).keep_for_holders(<void *>keepalive):
+            Py_INCREF(keepalive)
+        return 0
+
+    cdef bint end_idle_lease(self) noexcept:
+        return _record(self).end_if_idle()
 
 
 def allocation_under(size_t address):

@@ -19,11 +19,11 @@ class PooledBuffer {
     // The owner holds it until `disown`.
     void open(
         cl_mem handle, size_t offset, size_t nbytes, cl_flags flags, cl_queue own_queue, int made_at,
-        void *keepalive) {
+        bool may_spill, void *keepalive) {
         auto fresh = std::make_shared<Lease>();
         fresh->is_pooled = true, fresh->holders = 1, fresh->keepalive = keepalive;
         fresh->context = context, fresh->device = device, fresh->own_queue = own_queue;
-        fresh->nbytes = nbytes, fresh->made_at = made_at;
+        fresh->nbytes = nbytes, fresh->made_at = made_at, fresh->closed_at = may_spill ? MAY_SPILL : 0;
         Locked locked;
         if (lease) inherit(*fresh, *lease);
         lease = std::move(fresh);
@@ -45,6 +45,24 @@ class PooledBuffer {
         if (!lease) return;
         Locked locked;
         lease->has_ended = true, lease->closed_at = closed_at;
+    }
+
+    // If it has holders and no keepalive, it takes the caller's reference to this one, and says so.
+    bool keep_for_holders(void *keepalive) {
+        if (!lease) return false;
+        Locked locked;
+        if (!lease->holders || lease->keepalive) return false;
+        lease->keepalive = keepalive;
+        return true;
+    }
+
+    // A command that is inside the driver is not yet recorded, so the next lease would not wait for it.
+    bool end_if_idle() {
+        if (!lease) return true;
+        Locked locked;
+        if (lease->holders || lease->calls) return false;
+        lease->has_ended = true;
+        return true;
     }
 
     // Whether a new owner can have it without anyone waiting. Work on `own_queue` does not count, as the new

@@ -58,6 +58,8 @@ struct Notice {
     int64_t invocation = 0;  // A number for the call from Python that it happened in. 0 if that is not known.
 };
 
+constexpr int MAY_SPILL = -1;  // In place of the closing line, while a buffer is open in a pool that spills.
+
 // One owner's time with some memory. A pooled buffer has many owners in turn, and each gets a new lease. So a
 // kernel's argument, which refers to the lease, shows whether its owner has gone.
 struct Lease {
@@ -71,7 +73,7 @@ struct Lease {
     uint64_t announced_at = 0;                 // and since when.
     bool is_backlogged = false;                // Whether it was released, and the driver still keeps it.
     size_t nbytes = 0;
-    int made_at = 0, closed_at = 0;  // Numbers of source lines.
+    int made_at = 0, closed_at = 0;  // Numbers of source lines. The second may also be `MAY_SPILL`.
 
     // The rest is only for devmem's own memory.
     bool is_pooled = false;
