@@ -11,7 +11,7 @@ SHORTAGE = Shortage(
     device="opencl:0", line=LINE, library="", nbytes=GiB, message="", count=1, limit=None, backlog=0,
     total_bytes=8 * GiB, largest=2 * GiB, free_bytes=None, in_use=100 * MiB, untracked=None, held=(),
     caches=(), kept_blocks=(), tensor_holders=(), temporaries=(0, 0), is_in_comprehension=False,
-    thread="MainThread", threads=(), other_cards=(),
+    thread="MainThread", threads=(), other_cards=(), spilling="",
 )  # fmt: skip
 POOL = Cache(owner="PyOpenCL", in_use=0, cached=7 * GiB, how_to_empty="your_pool.free_held()")
 
@@ -27,6 +27,7 @@ POOL = Cache(owner="PyOpenCL", in_use=0, cached=7 * GiB, how_to_empty="your_pool
         ({"untracked": 7 * GiB}, "another library in this process", "process of its own"),
         ({"backlog": 7 * GiB}, "7.0 GiB had been released", "queue.finish()"),
         ({"caches": [POOL]}, "7.0 GiB was only in the cache of PyOpenCL's pool", "free_held()"),
+        ({"spilling": "host is full"}, "the host's memory had run short", "more host memory"),
     ],
 )
 def test_the_cause_leads(facts, cause, fix):

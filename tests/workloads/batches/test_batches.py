@@ -38,7 +38,7 @@ def path(tmp_path):
 
 def leftovers(backend):
     files = [file.path for file in psutil.Process().open_files() if file.path.endswith(".npy")]
-    threads = [thread for thread in threading.enumerate() if thread.name == "devmem-batches"]
+    threads = [thread for thread in threading.enumerate() if thread.name.startswith("devmem-batches")]
     pinned = standin.counters().pinned_bytes if backend == "cuda" and standin.loaded() else 0
     return files, threads, held(), pinned
 
