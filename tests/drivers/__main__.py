@@ -19,7 +19,7 @@ RUNS = {
     ],
     "examples and batches": [
         *("--backend=opencl", "tests/test_examples.py", "tests/workloads/batches/test_batches.py"),
-        *("-k", "not dask"),
+        *("tests/workloads/batches/test_mapping.py", "-k", "not dask and not 16_times"),
     ],
 }
 

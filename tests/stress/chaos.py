@@ -11,6 +11,7 @@ import random
 import signal
 import sys
 import time
+import timeit
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -134,7 +135,8 @@ def spilling_interrupted(rig, scale):
             devmem.to_device(np.full(size, n, "u1"), queue=queues[n % 2]) for n, size in enumerate(sizes)
         ]
         possible = [{n} for n in range(len(history))]
-        interrupt_often(use, 2000 * scale)
+        seconds = timeit.timeit(use, number=50) / 50
+        interrupt_often(use, 1000 * scale, 3 * seconds)
         gc.collect()
         devmem.context().synchronize()
         assert devmem.available_bytes() == MiB, "an interrupt has left a buffer stuck on the device"
@@ -189,8 +191,8 @@ def cancelled(rig, scale):
     assert devmem.snapshot().leaked_count == 0
 
 
-def interrupt_often(work, times):
-    """Call `work` again and again, and raise KeyboardInterrupt in it at random moments."""
+def interrupt_often(work, times, longest=4e-4):
+    """Call `work` again and again, and raise KeyboardInterrupt in it after up to `longest` seconds each time."""
     rng, fired = random.Random(0), []
 
     def interrupt(number, frame):
@@ -199,7 +201,7 @@ def interrupt_often(work, times):
 
     # A function of its own: Python 3.13.0 lets an interrupt at the end of a loop escape the `try` around it.
     def work_until_fired(count):
-        signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-6, 4e-4))
+        signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-6, longest))
         while len(fired) == count:  # An interrupt that falls in a finalizer is swallowed there.
             work()
 

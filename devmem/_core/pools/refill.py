@@ -67,8 +67,8 @@ class Refill:
                 return
         except TooLargeError:  # Only the driver knows. NVIDIA's OpenCL gives more than it says that it will.
             largest = pool.source.info.max_alloc_bytes
-        over_limit = self._is_over_limit(nbytes)
-        if not over_limit and nbytes > account.room_under_run_limit():
+        over_limit = self._is_over_limit(self._allocation.extent)
+        if not over_limit and self._allocation.extent > account.room_under_run_limit():
             limit: Limit | None = account.describe_run_limit()
             message = explain_run_limit(account, nbytes, self._host_shortage)
         else:

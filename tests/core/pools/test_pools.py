@@ -101,6 +101,12 @@ def test_out_of_memory_names_the_holders_and_the_pool_stays_usable():
             assert not whole.get(stop=9).any()
 
 
+def test_under_the_sanitizer_a_near_miss_is_still_blamed_on_the_limit():
+    with devmem.sanitize(), devmem.Pool(limit=8192), devmem.alloc(5120):
+        error = pytest.raises(devmem.OutOfMemoryError, devmem.alloc, 5120)
+    assert "5.0 KiB of the 8.0 KiB limit is in use" in str(error.value)
+
+
 @pytest.mark.parametrize(("first", "survivor"), [(60, 4), (60, 31), (90, 6), (96, 6), (60, 0.001)])
 @pytest.mark.parametrize("rounds", [1, 3])
 def test_a_survivor_does_not_pin_a_segment_that_is_large_for_the_limit(first, survivor, rounds):
