@@ -94,14 +94,16 @@ cdef class Allocation:
         return self.nbytes + self.padding
 
     def pad(self, size_t front, size_t back):
-        """Ask for guard bytes around the data, before the allocation is served."""
+        """Ask for guard bytes around the data, before it is served. They raise its pool's allowance."""
+        self.pool.allowance += front + back - self.padding
         self.front, self.padding = front, front + back
 
     cpdef int check_guards(self) except -1:
         """Raise if the sanitizer finds, or has found, a bad write."""
-        if self.guards is not None and not self.pool.process.forked:
+        guards = self.guards  # It loses them if another thread spills it meanwhile.
+        if guards is not None and not self.pool.process.forked:
             self.pool.policy.quarantine.inspect(self)
-            self.guards.raise_damage()
+            guards.raise_damage()
         return 0
 
     @property
@@ -379,6 +381,7 @@ cdef class Allocation:
             self.pool.quarantined[self] = target
         elif self.block != NULL:
             self.pool.give_block(self.block, target)
+            self.pool.allowance -= self.padding  # There is some if the sanitizer was interrupted.
             is_unwanted = not self.pool.caching and (<Segment>self.block.segment).users == 0
             needs_policy = is_unwanted or not target.reusable
             self.block = NULL

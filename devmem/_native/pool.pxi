@@ -134,6 +134,7 @@ cdef class NativePool(BlockPool):
         except BaseException:
             # The caller never gets this allocation, but the error's traceback may keep it for long.
             if allocation.state == State.NEW:
+                self.allowance -= allocation.padding
                 allocation.state, allocation.free_list, allocation.queue = State.FREED, None, None
             elif allocation.state != State.FREED:
                 allocation._free(False, False)

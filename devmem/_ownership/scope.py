@@ -113,7 +113,7 @@ def _close_all(entry: ScopeEntry[Resource], kind: Any, error: Any, traceback: An
     else:
         for allocation in allocations:
             _close_if_owned(allocation, entry, site)
-    damage.raise_any([found for each in allocations if each.guards for found in each.guards.found])
+    damage.raise_any([found for each in allocations if (guards := each.guards) for found in guards.found])
     return was_swallowed
 
 

@@ -12,6 +12,7 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
 from .._core.ledger import ledger
+from .._core.pools.host_room import HostShortError
 from .._core.pools.out_of_memory import explain_run_limit
 from .._core.pools.spilling import give_way
 from .._core.pools.trimming import trim_pools
@@ -59,13 +60,17 @@ def _admit(account: Account, nbytes: int, error: type[OutOfMemoryError]) -> None
     """Raise `error` unless it fits, if need be after freeing what can be freed."""
     if nbytes <= account.room_under_run_limit():
         return
+    host_shortage = ""
     for collects in (False, True):
         if collects:
             gc.collect()
         trim_pools(ledger.pools(account))
-        while give_way(account, nbytes - account.room_under_run_limit()):
-            pass
+        try:
+            while give_way(account, nbytes - account.room_under_run_limit()):
+                pass
+        except HostShortError as short:
+            host_shortage = str(short)
         if nbytes <= account.room_under_run_limit():
             return
     ledger.note_failure(account, nbytes, account.describe_run_limit())
-    raise error(explain_run_limit(account, nbytes))
+    raise error(explain_run_limit(account, nbytes, host_shortage))

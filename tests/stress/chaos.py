@@ -192,7 +192,7 @@ def cancelled(rig, scale):
 
 
 def interrupt_often(work, times, longest=4e-4):
-    """Call `work` again and again, and raise KeyboardInterrupt in it after up to `longest` seconds each time."""
+    """Call `work` again and again, and interrupt it after up to `longest` seconds each time."""
     rng, fired = random.Random(0), []
 
     def interrupt(number, frame):

@@ -10,7 +10,7 @@ import functools
 import gc
 import sys
 import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import cupy
@@ -18,6 +18,7 @@ from cupy.cuda import memory, runtime
 
 from ..._core.heap import namespaces
 from ..._core.ledger import ledger
+from ..._core.pools.host_room import HostShortError
 from ..._core.pools.spilling import give_way
 from ..._core.pools.trimming import trim_pools
 from ..._native.allocation import Allocator
@@ -56,9 +57,12 @@ def _make_room() -> int:
         return 0
     cupy_pools.forget_dropped()
     account = cupy_pools.account_of(index)
-    ours = give_way(account, account.capacity) + trim_pools(ledger.pools(account))
+    before = account.reserved
+    with suppress(HostShortError):
+        give_way(account, account.capacity)
+    trim_pools(ledger.pools(account))
     with BesideCaptures():
-        return ours + pytorch.empty_cache()
+        return max(before - account.reserved, 0) + pytorch.empty_cache()
 
 
 _when_cupy_runs_out = WhenCupyRunsOut(_make_room)

@@ -90,7 +90,7 @@ def limit_of(pool: CachingPool) -> Limit:
     return Limit("Pool.limit or DEVMEM_LIMIT", pool.limit, pool.in_use - guard_bytes)
 
 
-def explain_run_limit(account: Account, nbytes: int, host_shortage: str = "") -> str:
+def explain_run_limit(account: Account, nbytes: int, host_shortage: str) -> str:
     in_use, limit = format_bytes(account.in_use + account.external), format_bytes(account.run_limit)
     return "\n".join([
         f"cannot allocate {format_bytes(nbytes)} on {account.id}: {in_use} of the {limit} limit is in use.",

@@ -15,7 +15,6 @@ another had the last idle buffer half way out.
 
 from __future__ import annotations
 
-from contextlib import suppress
 from typing import TYPE_CHECKING, cast
 
 from ..._native.allocation import claim_oldest, end_lease, leave_device, reserve_block, return_to_device
@@ -131,7 +130,7 @@ def spilling_pools(account: Account) -> list[CachingPool]:
 def give_way(account: Account, nbytes: int) -> int:
     """The device is full: spill about `nbytes` from its pools, and give that to the driver.
 
-    Returns the bytes spilled. It raises nothing but Ctrl-C, as the caller has a failure of its own to report.
+    Returns the bytes spilled. Raises `HostShortError`.
     """
     if not account.may_spill or ledger.forked:
         return 0
@@ -139,7 +138,8 @@ def give_way(account: Account, nbytes: int) -> int:
     before = account.spilled
     for pool in spilling_pools(account):
         if (wanted := nbytes - (account.spilled - before)) > 0 and pool.movable_bytes:
-            with suppress(Exception):
+            try:
                 spill(pool, wanted)
-            trimming.give_back(pool, pool.idle_segments())
+            finally:
+                trimming.give_back(pool, pool.idle_segments())
     return max(account.spilled - before, 0)

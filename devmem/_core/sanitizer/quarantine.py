@@ -45,15 +45,10 @@ def serve(pool: DevicePool, allocation: Allocation, error: type[OutOfMemoryError
     allocation.pad(front, back)
     # Asking on behalf of the sanitizer's queue gives a block on which the program has no work left.
     allocation.swap_free_list(own, service)
-    pool.allowance += front + back
-    try:
-        if not pool.take(allocation):
-            policy.refill(pool, allocation, error)
-        guards = Guards(device, policy.account, allocation)
-        guards.arm()
-    except BaseException:
-        pool.allowance -= front + back
-        raise
+    if not pool.take(allocation):
+        policy.refill(pool, allocation, error)
+    guards = Guards(device, policy.account, allocation)
+    guards.arm()
     allocation.swap_free_list(service, own)
     allocation.guards = guards
 

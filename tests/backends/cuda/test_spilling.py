@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 import devmem
+from devmem._core.host_memory import HostMemory
+from devmem._core.pools import host_room
 from tests import standin
 from tests.core.pools.test_spilling import filled, is_spilled, push_out
 from tests.marks import on_standin
@@ -45,6 +47,18 @@ def test_a_pool_that_has_filled_the_card_makes_room_for_others(small_card, asker
         assert all((each.get() == byte).all() for byte, each in enumerate(history))
 
 
+@on_standin
+def test_another_pool_is_told_when_the_host_has_no_room_for_the_spill(small_card, monkeypatch):
+    with devmem.Pool(spill=True):
+        history = [devmem.alloc(32 * MiB) for _ in range(7)]
+        monkeypatch.setattr(host_room, "host_memory", lambda: [HostMemory("the host", 1024 * MiB, MiB)])
+        with pytest.raises(devmem.OutOfMemoryError, match=r"the host has only 1\.0 MiB"):
+            devmem.context().pool.alloc(100 * MiB)
+        with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
+            cupy.empty(100 * MiB, np.uint8)
+        assert not any(map(is_spilled, history))
+
+
 def test_a_dlpack_consumer_brings_it_back_and_keeps_it(pool):
     buffer = filled(1)
     push_out(pool)
@@ -79,6 +93,7 @@ def test_a_buffer_whose_stream_is_capturing_is_passed_over(pool):
 
 
 @on_standin
+@pytest.mark.filterwarnings("ignore:ExternalStream is deprecated")
 def test_a_buffer_whose_stream_was_destroyed_goes_out_and_comes_back(pool):
     address = cupy.cuda.runtime.streamCreate()
     with cupy.cuda.ExternalStream(address):

@@ -102,9 +102,9 @@ def test_out_of_memory_names_the_holders_and_the_pool_stays_usable():
 
 
 def test_under_the_sanitizer_a_near_miss_is_still_blamed_on_the_limit():
-    with devmem.sanitize(), devmem.Pool(limit=8192), devmem.alloc(5120):
-        error = pytest.raises(devmem.OutOfMemoryError, devmem.alloc, 5120)
-    assert "5.0 KiB of the 8.0 KiB limit is in use" in str(error.value)
+    blamed = pytest.raises(devmem.OutOfMemoryError, match=r"5\.0 KiB of the 8\.0 KiB limit is in use")
+    with devmem.sanitize(), devmem.Pool(limit=8192), devmem.alloc(5120), blamed:
+        devmem.alloc(5120)
 
 
 @pytest.mark.parametrize(("first", "survivor"), [(60, 4), (60, 31), (90, 6), (96, 6), (60, 0.001)])
