@@ -8,8 +8,20 @@ enum { OUT_OF_RESOURCES = -5 };
 long calls_until_fault;
 int fault_code = OUT_OF_RESOURCES;
 long memory_references;
-static _Atomic long buffer_bytes;
-long most_bytes; /* That the driver's buffers have had at once. */
+
+/* Buffers count until their last release. A destructor callback would not do: given one, PoCL 7 frees later. */
+enum { MAX_BUFFERS = 256 };
+static struct { intptr_t handle, nbytes, references; } buffers[MAX_BUFFERS];
+static long buffer_bytes;
+long most_bytes;
+
+static void count_reference(intptr_t handle, int change) {
+    memory_references += change;
+    for (int n = 0; n < MAX_BUFFERS; n++) {
+        if (buffers[n].references && buffers[n].handle == handle && !(buffers[n].references += change))
+            buffer_bytes -= buffers[n].nbytes;
+    }
+}
 
 /* No call takes more than nine arguments, all of them integers or pointers, so one signature serves. */
 #define PARAMETERS intptr_t a, intptr_t b, intptr_t c, intptr_t d, intptr_t e, intptr_t f, intptr_t g, intptr_t h, intptr_t i
@@ -49,10 +61,6 @@ RETURNS_STATUS(clEnqueueBarrierWithWaitList)
 RETURNS_STATUS(clFlush)
 RETURNS_STATUS(clGetEventInfo)
 
-static void on_freed(intptr_t buffer, intptr_t nbytes) {
-    buffer_bytes -= nbytes;
-}
-
 intptr_t clCreateBuffer(PARAMETERS) {
     if (fails()) {
         *(int *)e = fault_code;
@@ -61,18 +69,21 @@ intptr_t clCreateBuffer(PARAMETERS) {
     intptr_t made = FORWARD(clCreateBuffer);
     if (!made) return 0;
     memory_references++;
-    long now = buffer_bytes += c;
-    if (now > most_bytes) most_bytes = now;
-    ((int (*)(intptr_t, void *, intptr_t))real("clSetMemObjectDestructorCallback"))(made, on_freed, c);
+    int n = 0;
+    while (buffers[n].references) {
+        if (++n == MAX_BUFFERS) abort();
+    }
+    buffers[n].handle = made, buffers[n].nbytes = c, buffers[n].references = 1;
+    if ((buffer_bytes += c) > most_bytes) most_bytes = buffer_bytes;
     return made;
 }
 
 int clRetainMemObject(PARAMETERS) {
-    memory_references++;
+    count_reference(a, 1);
     return (int)FORWARD(clRetainMemObject);
 }
 
 int clReleaseMemObject(PARAMETERS) {
-    memory_references--;
+    count_reference(a, -1);
     return (int)FORWARD(clReleaseMemObject);
 }

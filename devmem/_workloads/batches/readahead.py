@@ -135,6 +135,7 @@ class ReadAhead:
         self._stopped = True
         self._join(timeout)
         self._requested.clear()
+        self._backlog.clear()  # After Ctrl-C in `start`, Python keeps a thread that will never run.
         self._stages = []
         trimming.close(self._pool)
 

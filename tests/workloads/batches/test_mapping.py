@@ -137,6 +137,8 @@ def test_the_librarys_own_error_halves_it_too_and_the_hosts_does_not(rig):
         sizes.append(len(batch))
         raise MemoryError
 
+    if "Oclgrind" in devmem.context().device.name:
+        pytest.skip("it aborts at a request that is too large")
     sizes = []
     np.testing.assert_array_equal(devmem.map_batches(too_large, DATA), DATA)
     with pytest.raises(MemoryError):
