@@ -47,12 +47,12 @@ def _plain_loop(peer, kernel, source, out, rows, overlap):
         out[start : start + rows] = result[start - low :][:rows]
 
 
-def _race(peer, source, out, kernel=_double, rows=ROWS, overlap=0):
+def _race(peer, source, out, kernel=_double, rows=ROWS, overlap=0, repeat=9):
     def ours():
         devmem.map_batches(lambda batch: kernel(batch.array), source, out, rows=rows, overlap=overlap)
 
     theirs = partial(_plain_loop, peer, kernel, source, out, rows, overlap)
-    return compare(ours, theirs, number=1, repeat=9, finish=peer.finish)
+    return compare(ours, theirs, number=1, repeat=repeat, finish=peer.finish)
 
 
 def _race_on_files(peer, data, folder):
@@ -72,12 +72,14 @@ def _race_on_files(peer, data, folder):
 
 
 def rows(peer):
-    """Yield ``(work, peer_name, devmem_seconds, peer_seconds)`` for one pass over 64 MiB."""
+    """Yield ``(work, peer_name, devmem_seconds, peer_seconds)`` for one pass over 64 MiB, unless it says more."""
     data = np.random.default_rng(0).random(SHAPE, np.float32)
     out, computing = np.empty_like(data), partial(_double, seconds=_DELAY)
     yield "map_batches, array to array", PEER, *_race(peer, data, out)
     yield "map_batches, array to array, overlap 2", PEER, *_race(peer, data, out, overlap=2)
     yield "map_batches, array to array, 64 KiB batches", PEER, *_race(peer, data, out, rows=16)
+    large = np.tile(data, (8, 1))
+    yield "map_batches, array to array, 512 MiB", PEER, *_race(peer, large, np.empty_like(large), repeat=3)
     with tempfile.TemporaryDirectory() as folder:
         yield "map_batches, .npy to .npy, overlap 2", f"{PEER} on maps", *_race_on_files(peer, data, folder)
     yield "map_batches, reading as slow as the kernel", PEER, *_race(peer, Slow(data), out, computing)

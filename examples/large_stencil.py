@@ -1,4 +1,4 @@
-"""Smooth a 64 MiB volume on a device that may hold 4 MiB, in slabs that overlap."""
+"""Smooth a 16 MiB volume on a device that may hold 1 MiB, in slabs that overlap."""
 
 import tempfile
 from pathlib import Path
@@ -8,7 +8,7 @@ from portable import build
 
 import devmem
 
-DEPTH, SIDE = 256, 256
+DEPTH, SIDE = 256, 128
 PLANE = SIDE * SIDE
 SOURCE = f"""
 // The mean of each cell and its six neighbours. The cells on the surface stay as they are.
@@ -38,7 +38,7 @@ def smooth_with_numpy(field):
 
 
 volume = np.random.default_rng(0).random((DEPTH, SIDE, SIDE), np.float32)
-with tempfile.TemporaryDirectory() as folder, devmem.Pool(limit="4MiB"):
+with tempfile.TemporaryDirectory() as folder, devmem.Pool(limit="1MiB"):
     np.save(Path(folder, "volume.npy"), volume)
     smoothed = devmem.map_batches(smooth, Path(folder, "volume.npy"), Path(folder, "smoothed.npy"), overlap=1)
     assert np.allclose(smoothed, smooth_with_numpy(volume), atol=1e-6)

@@ -14,7 +14,7 @@ EXPECTED = {
     "reduce": ["with 0 bytes left"],
     "wave": ["5 checkpoints", "0 bytes still live"],
     "adjoint_wave": ["9.2 MiB spilled", "160 snapshots", "a peak of 1024 KiB"],
-    "large_stencil": ["64 MiB with a peak of 2048 KiB"],
+    "large_stencil": ["16 MiB with a peak of 512 KiB"],
     "image_pipeline": ["12 images, 5 plans built, 5 closed", "0 bytes still live"],
     "records": ["devmem: the 16.0 KiB buffer 'third layer' allocated at records.py:", "1 leaked"],
     "many_sources": ["225 sources, 1 context"],
