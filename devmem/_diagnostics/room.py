@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import time
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -48,7 +50,14 @@ def room_on(account: Account, now: Snapshot, held: int) -> int:
     rooms += [pool.limit - pool.in_use for pool in pools]
     if state.room_in_pool is not None and device.library_bytes >= held:
         rooms.append(state.room_in_pool)
-    return max(min(rooms), 0) + (host_room() if any(pool.spills for pool in pools) else 0)
+    spills = any(pool.spills for pool in pools)
+    return max(min(rooms), 0) + (_host_room_at(round(time.monotonic(), 1)) if spills else 0)
+
+
+@functools.lru_cache(1)
+def _host_room_at(moment: float) -> int:
+    """Asking the system takes longer than all the rest of a `report()`, so an answer serves for a moment."""
+    return host_room()
 
 
 def available_bytes() -> int:

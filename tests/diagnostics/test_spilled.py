@@ -113,7 +113,7 @@ def test_devmem_run_tells_of_spilling_and_thrashing(backend, examine, tmp_path):
     ("spill", "then", "words"),
     [
         (False, "", "use devmem.Pool(spill=True)"),
-        (True, "arrays = [each.array for each in history]", "while an array or handle of it lives"),
+        (True, "arrays = [each.array for each in history]", "could not be spilled while an array or"),
         (True, "devmem.alloc(5 << 20)", "as devmem.map_batches() does"),
     ],
 )

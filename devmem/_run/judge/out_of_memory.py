@@ -116,8 +116,9 @@ class _Causes:
             evidence = "The pool could spill no more, as the host's memory had run short."
             return Cause("host", evidence, "Keep fewer buffers, or give the job more host memory.", lines)
         if self._shortage["spilling"] == "held by handles" and lines:
-            evidence = _describe(self._chiefs[0], self._chief_bytes, len(lines) - 1)
-            fix = "A buffer cannot be spilled while an array or handle of it lives. Drop those after use."
+            size, origin = format_bytes(self._chiefs[0]["nbytes"]), describe(*lines[0])
+            evidence = f"{size} from {origin} could not be spilled while an array or handle of it lived."
+            fix = "Keep only the buffers, and take .array or .data at each use."
             return Cause("handles", evidence, fix, lines)
         return None
 
