@@ -72,7 +72,7 @@ def _race_on_files(peer, data, folder):
 
 
 def rows(peer):
-    """Yield ``(work, peer_name, devmem_seconds, peer_seconds)`` for one pass over 64 MiB, unless it says more."""
+    """Yield ``(work, peer_name, devmem_seconds, peer_seconds)`` for one pass, mostly over 64 MiB."""
     data = np.random.default_rng(0).random(SHAPE, np.float32)
     out, computing = np.empty_like(data), partial(_double, seconds=_DELAY)
     yield "map_batches, array to array", PEER, *_race(peer, data, out)

@@ -15,6 +15,7 @@ from .._core.ordering import releases
 from .._core.pools import trimming
 from .._core.pools.host_room import host_room
 from .._core.pools.spilling import spilling_pools
+from .._tracking.switch import keep_tracking
 from .library_pools import library_pools
 
 if TYPE_CHECKING:
@@ -66,8 +67,13 @@ def available_bytes() -> int:
     It allows for every limit, for the caches that devmem can empty, and for what the driver says is free,
     where it says so. Buffers that could be spilled count as room. It frees nothing. One buffer may have to be
     smaller: see `DeviceInfo.max_alloc_bytes`. Raises `NoDeviceError` if there is no device.
+
+    Where the driver gives no figure, as on OpenCL, it turns tracking on to count the program's other memory.
     """
-    return available_in(registry.routes.pool_for(None))
+    pool = registry.routes.pool_for(None)
+    if free_bytes(pool.policy.account) is None:
+        keep_tracking()
+    return available_in(pool)
 
 
 def available_in(pool: DevicePool) -> int:

@@ -41,13 +41,19 @@ def test_it_follows_the_current_pool_and_its_setting(backend, monkeypatch):
 
 @pytest.mark.exact_figures
 def test_without_a_limit_it_is_the_device_less_all_that_is_known_to_be_held(rig):
-    with devmem.install(), devmem.Pool() as other:
+    with devmem.Pool() as other:
         before = devmem.available_bytes()
         assert 0 < before <= devmem.context().device.total_bytes
         other.alloc(32 * MiB).close()
         with other.alloc(64 * MiB):
             array = rig.upload(np.zeros(16 * MiB, np.uint8))
             assert before - devmem.available_bytes() == 64 * MiB + array.nbytes
+
+
+@pytest.mark.only("opencl")
+def test_on_opencl_it_allows_for_plain_buffers_that_are_older_than_its_first_call(rig):
+    array = rig.upload(np.zeros(16 * MiB, np.uint8))
+    assert devmem.available_bytes() <= devmem.context().device.total_bytes - array.nbytes
 
 
 def test_buffers_that_could_be_spilled_count_as_room(backend):

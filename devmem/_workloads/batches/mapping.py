@@ -109,6 +109,8 @@ class Job:
                 raise
             result = Result(value, name)
             self._check(result, window, name)
+            if self._queue is not None:
+                result.follow(registry.routes.pool_for(self._queue).source, self._queue)
             shape = (window.stop - window.start, *result.shape[1:])
             rows = np.empty(shape, result.dtype) if direct is None else direct
             result.download(window.start - window.low, rows)
@@ -197,6 +199,8 @@ def map_batches(
     `out` is returned. With None it is a new NumPy array. A ``.npy`` path appears only once it is complete,
     and gives a read-only memory map. Anything else takes slice assignment, from another thread. It may be the
     source itself.
+
+    The batches are on `queue`, as with `alloc`, and each result is read behind the work there.
 
     Without `rows`, the size comes from `available_bytes`. When the device runs out of memory, the batch is
     halved and `function` is called again. Raises `OutOfMemoryError` if one row does not fit, and `ValueError`

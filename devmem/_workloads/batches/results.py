@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..._core.backend import DeviceArray
 from ..._core.buffers import device_arrays, transfers
 from ..._core.buffers.buffer import Buffer
 from ..._core.buffers.casting import as_bytes
@@ -13,7 +14,7 @@ from ..._core.buffers.casting import as_bytes
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from ..._core.backend import DeviceArray
+    from ..._core.backend import Device
 
 
 class Result:
@@ -34,6 +35,11 @@ class Result:
             )
         self.shape: tuple[int, ...] = tuple(self._array.shape)
         self.dtype: np.dtype[Any] = self._array.dtype
+
+    def follow(self, device: Device, queue: Any) -> None:
+        """Download behind the work on `queue`. A CuPy array does not know the stream that wrote it."""
+        if isinstance(self._array, DeviceArray) and self._array.region.address_space == device.address_space:
+            self._array.region.queue.follow(device.queue(queue))
 
     def download(self, start: int, out: NDArray[Any]) -> None:
         """Fill the C-contiguous `out` with the rows from `start`."""

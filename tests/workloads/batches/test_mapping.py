@@ -97,6 +97,18 @@ def test_a_tuple_of_sources_gives_a_tuple_and_a_buffer_from_outside_stays_open(r
     np.testing.assert_array_equal(result, DATA + np.arange(40)[:, None])
 
 
+@pytest.mark.only("cuda")
+def test_the_librarys_array_is_read_behind_the_work_on_the_given_queue(rig):
+    def function(batch):
+        with queue:
+            result = rig.cupy.empty(len(batch), np.uint8)
+            rig.write_late(queue, result.data, next(numbers), len(batch))
+        return result
+
+    queue, numbers = rig.queue(), iter([1, 2])
+    assert list(devmem.map_batches(function, DATA, rows=20, queue=queue)) == [1] * 20 + [2] * 20
+
+
 def test_a_structured_dtype_keeps_its_padding(backend, tmp_path):
     dtype = np.dtype({"names": ["id", "größe"], "formats": ["u1", "f8"], "offsets": [0, 16], "itemsize": 32})
     source = np.zeros(9, dtype)
