@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from contextlib import AbstractContextManager
 
     import numpy as np
+    from numpy.typing import NDArray
 
     from .._native.allocation import Allocation, Allocator, Keepalive, RevocableHandle
     from .ordering.current_queues import CurrentQueues
@@ -218,6 +219,13 @@ class Device(MemorySource):
     @abstractmethod
     def service_queue(self) -> Queue:
         """devmem's own queue, which never waits for the program's work."""
+
+    def download_idle(self, host: NDArray[np.uint8], allocation: Allocation) -> None:
+        """Copy out an allocation whose work is done. The caller holds its keepalive.
+
+        It does not wait for work that another thread queues meanwhile. The copy is then of no use.
+        """
+        self.service_queue().download(host, self.wrap(allocation, allocation.hold()), 0)
 
     @abstractmethod
     def span(self, memory: Any, offset: int, nbytes: int) -> Any:

@@ -29,8 +29,10 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from contextlib import AbstractContextManager
 
+    from numpy.typing import NDArray
+
     from ..._core.ordering.queues import Queue
-    from ..._native.allocation import Allocator, RevocableHandle
+    from ..._native.allocation import Allocation, Allocator, RevocableHandle
 
 T = TypeVar("T")
 
@@ -118,6 +120,13 @@ class OpenCLDevice(Device):
         if service is None:
             raise self._closed()
         return service
+
+    def download_idle(self, host: NDArray[np.uint8], allocation: Allocation) -> None:
+        # The observer would put the copy behind that thread's work, which may wait for a user event.
+        segment = allocation.segment
+        assert segment is not None
+        if not segment.memory.read_unordered(self.service_queue().address, host, allocation.front):
+            super().download_idle(host, allocation)  # After a driver's error, this raises it.
 
     def span(self, memory: Any, offset: int, nbytes: int) -> Any:
         return native.as_devmem(memory.whole.get_sub_region, offset, nbytes)

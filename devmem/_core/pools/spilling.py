@@ -74,7 +74,7 @@ def _download(allocation: Allocation, uses: int, is_exchange: bool) -> NDArray[n
     host_copy = pool.policy.host_room.take(allocation.nbytes, is_exchange=is_exchange)
     if not end_lease(allocation, uses):
         return None
-    device.service_queue().download(host_copy, device.wrap(allocation, allocation.hold()), 0)
+    device.download_idle(host_copy, allocation)
     if allocation.totals.device is not pool.totals:
         allocation.count_on(pool.totals)
     return host_copy

@@ -14,6 +14,7 @@ import pytest
 
 import devmem
 from tests import spinning, standin
+from tests.core.pools.test_spilling import push_out
 from tests.support import eventually, held
 
 pytestmark = [pytest.mark.only("cuda"), pytest.mark.usefixtures("backend")]
@@ -109,6 +110,21 @@ class Buffers:
 
     def get_async(self, memory, out):
         memory.get_async(out=out)
+
+
+class SpilledBuffers(Buffers):
+    """Before each download and after each close, every idle buffer goes to the host."""
+
+    def __init__(self, pool):
+        self.pool = pool
+
+    def get(self, memory):
+        push_out(self.pool)
+        return super().get(memory)
+
+    def close(self, memory):
+        super().close(memory)
+        push_out(self.pool)
 
 
 class Variable:
@@ -233,6 +249,8 @@ class Program:
 
     def step_capture(self):
         pair = self.rng.sample(self.variables, 2)
+        for each in pair:
+            self.api.array(each.memory)  # A spilled buffer cannot come back during a capture.
         with self.rng.choice(self.streams[1:]) as stream:
             stream.begin_capture()
             if self.rng.random() < 0.5:
@@ -252,13 +270,19 @@ class Program:
         self.streams[-1] = cupy.cuda.Stream(non_blocking=True)
 
 
-def differing_seeds(seeds):
+def differing_seeds(seeds, buffers):
     MIX((1,), (N,), (cupy.empty(N, np.uint8),) * 2)  # Kernels are loaded before any capture.
     spinning.prepare()
-    return [seed for seed in seeds if Program(Buffers(), seed).run() != Program(Arrays(), seed).run()]
+    return [seed for seed in seeds if Program(buffers, seed).run() != Program(Arrays(), seed).run()]
 
 
 @pytest.mark.parametrize("group", range(4))
 def test_buffers_give_the_bytes_that_arrays_give(group, soak):
-    assert differing_seeds(range(group, 4000 if soak else 160, 4)) == []
+    assert differing_seeds(range(group, 4000 if soak else 160, 4), Buffers()) == []
+    assert eventually(lambda: held() == (0, 0))
+
+
+def test_spilled_buffers_give_them_too(soak):
+    with devmem.Pool(spill=True) as pool:
+        assert differing_seeds(range(1000 if soak else 30), SpilledBuffers(pool)) == []
     assert eventually(lambda: held() == (0, 0))

@@ -8,7 +8,9 @@ import faulthandler
 import functools
 import random
 import sys
-from contextlib import ExitStack
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pyopencl as cl
@@ -16,6 +18,7 @@ import pyopencl.array as cl_array
 import pytest
 
 import devmem
+from devmem._core.pools import spilling
 from tests.rigs import flush
 
 pytestmark = pytest.mark.only("opencl")
@@ -186,8 +189,29 @@ def context():
     devmem.release_all()
 
 
+@contextmanager
+def spilling_all_the_time():
+    """A pool whose idle buffers another thread keeps moving to the host."""
+    stop = threading.Event()
+    with devmem.Pool(spill=True) as pool, ThreadPoolExecutor(1) as thread:
+
+        def spill():
+            spilled = 0
+            while not stop.wait(1e-4):
+                spilled += spilling.spill(pool._inner, 1 << 30)
+            return spilled
+
+        spiller = thread.submit(spill)
+        try:
+            yield
+        finally:
+            stop.set()
+        assert spiller.result() > 0
+
+
 MODES = {
     "buffers": (Ported, []),
+    "spilled buffers": (Ported, [spilling_all_the_time]),
     "sanitized buffers": (Ported, [devmem.sanitize]),
     "--pool": (PlainArray, [lambda: devmem.install(pool=True)]),
     "--sanitize": (Plain, [devmem.install, devmem.sanitize]),
@@ -203,8 +227,8 @@ def test_a_right_program_gives_the_same_bytes_and_does_not_hang(context, orders,
     if "o" in orders and not unordered:
         pytest.skip("this driver has no out-of-order queues")
     kind, settings = MODES[mode]
-    # The sanitizer waits a moment at each close behind a user event.
-    for seed in range((10 if soak else 1) * (2 if devmem.sanitize in settings else 12)):
+    is_slow = {devmem.sanitize, spilling_all_the_time} & set(settings)  # Both wait a moment for user events.
+    for seed in range((10 if soak else 1) * (2 if is_slow else 12)):
         queues = [cl.CommandQueue(context, properties=unordered if each == "o" else 0) for each in orders]
         # A hang in the driver is out of a signal's reach.
         faulthandler.dump_traceback_later(100, exit=True, file=sys.__stderr__)

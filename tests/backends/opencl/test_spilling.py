@@ -100,6 +100,30 @@ def test_a_closed_buffer_that_waits_for_a_user_event_holds_up_no_other(backend):
     )
 
 
+def test_a_spill_does_not_wait_for_work_that_another_thread_queues_just_before_its_copy(backend):
+    run(
+        """
+        import numpy as np, devmem
+        from devmem._core.pools import spilling
+        from tests.rigs import OpenCLRig
+        rig, end_lease, releases = OpenCLRig(), spilling.end_lease, []
+
+        def end_lease_then_use(*arguments):
+            assert end_lease(*arguments)
+            releases.append(rig.write_late(rig.queue(), buffer.data, 9, buffer.nbytes))
+            return True
+
+        spilling.end_lease = end_lease_then_use
+        with devmem.Pool(spill=True) as pool:
+            buffer = devmem.zeros(4096, np.uint8)
+            pool.limit = 0
+            releases.pop()()
+            assert devmem.snapshot().spilled_bytes == 0 and (buffer.get() == 9).all()
+        """,
+        timeout=60,
+    )
+
+
 MIXED_SIZES = """
 import random, numpy as np, devmem
 rng = random.Random(0)

@@ -304,8 +304,8 @@ def test_empty_buffers_and_a_dropped_pool_work(backend):
 @pytest.mark.exact_figures
 def test_a_use_during_the_copy_keeps_the_buffer_on_the_device(pool, monkeypatch):
     buffer = filled(1)
-    queue = pool._inner.source.service_queue()
-    download, uses = queue.download, [lambda: buffer.fill(2)]
+    device = pool._inner.source
+    download, uses = device.download_idle, [lambda: buffer.fill(2)]
 
     def download_then_use(*arguments):
         download(*arguments)
@@ -313,7 +313,7 @@ def test_a_use_during_the_copy_keeps_the_buffer_on_the_device(pool, monkeypatch)
             (thread := threading.Thread(target=uses.pop())).start()
             thread.join()
 
-    monkeypatch.setattr(queue, "download", download_then_use)
+    monkeypatch.setattr(device, "download_idle", download_then_use)
     push_out(pool)
     assert not is_spilled(buffer) and (buffer.get() == 2).all()
     uses.append(buffer.close)

@@ -139,6 +139,7 @@ cdef extern from "pool.h" namespace "observer":
         void forget()
 
     bool copy_now(cl_queue, cl_mem, void *host, size_t offset, size_t nbytes, bool is_upload) nogil
+    bool read_unordered(cl_queue, cl_mem, void *host, size_t offset, size_t nbytes) nogil
     void allow_nesting(cl_mem view)
     void *keepalive_of(cl_mem handle)
     void *keepalive_of(Lease &lease)

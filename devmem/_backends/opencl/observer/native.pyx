@@ -3,6 +3,7 @@
 import threading
 
 cimport cython
+from cpython.buffer cimport PyBUF_C_CONTIGUOUS, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
 from cpython.unicode cimport PyUnicode_4BYTE_KIND, PyUnicode_FromKindAndData
 from libc.stdint cimport int64_t
@@ -119,6 +120,19 @@ cdef class ObservedMemory(WholeMemory):
         """`wrap(event, queue)` for each command on it that is not done. It gets their addresses."""
         cdef vector[shared_ptr[Command]] commands = _record(self).unfinished()
         return [wrap(<size_t>each.get().event, <size_t>each.get().queue.get().handle) for each in commands]
+
+    def read_unordered(self, size_t queue, host, size_t offset):
+        """Fill a host array, whatever work is queued on the buffer. Says whether it did."""
+        cdef Py_buffer view
+        cdef bint is_done
+        cdef cl_mem base = _record(self).base
+        if not _sees_pyopencl():
+            return False
+        PyObject_GetBuffer(host, &view, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE)
+        with nogil:
+            is_done = read_unordered(<cl_queue>queue, base, view.buf, offset, view.len)
+        PyBuffer_Release(&view)
+        return is_done
 
     cdef bint is_free_for(self, size_t queue, bint is_queue_named, bint may_wait) noexcept:
         return _sees_pyopencl() and _record(self).is_free_for(<cl_queue>queue, is_queue_named, may_wait)

@@ -138,6 +138,13 @@ inline bool copy_now(
     return status == CL_SUCCESS;
 }
 
+// A read that goes straight to the driver, and so waits for no work on the buffer.
+inline bool read_unordered(cl_queue queue, cl_mem buffer, void *host, size_t offset, size_t nbytes) {
+    const Api &api = *attachment.pyopencl;
+    return api.clEnqueueReadBuffer(queue, buffer, true, offset, nbytes, host, 0, nullptr, nullptr) ==
+           CL_SUCCESS;
+}
+
 inline void allow_nesting(cl_mem view) {
     Locked locked;
     if (Memory *memory = find_memory(view)) memory->may_nest = true;
