@@ -205,6 +205,7 @@ def interrupt_often(work, times, longest=4e-4):
         while len(fired) == count:  # An interrupt that falls in a finalizer is swallowed there.
             work()
 
+    devmem.trim()  # Builds CuPy's cache of FFT plans. CuPy 14.3 crashes if that one step is interrupted.
     signal.signal(signal.SIGALRM, interrupt)
     for _ in range(20):
         work()

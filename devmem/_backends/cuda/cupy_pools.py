@@ -116,8 +116,9 @@ def clear_plans(index: int) -> None:
         if not graphs.in_progress(index):
             with BesideCaptures():
                 plans = cupy.fft.config.get_plan_cache()
-                if plans.get_curr_size():  # CuPy runs a full garbage collection in `clear`.
-                    plans.clear()
+                # `plans.clear()` runs a full garbage collection, in which CuPy can swallow a Ctrl-C.
+                for key, _ in list(plans):
+                    del plans[key]
 
 
 def empty(pool: cupy.cuda.MemoryPool, index: int) -> int:

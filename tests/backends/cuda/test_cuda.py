@@ -1,6 +1,7 @@
 """What is particular to CuPy. Tests that need the stand-in's controls or a real GPU say so."""
 
 import gc
+import importlib.util
 import os
 import threading
 from types import SimpleNamespace
@@ -214,15 +215,21 @@ def test_trim_and_release_all_empty_the_plan_cache_without_cufft():
         assert cache.get_curr_size() == 0 and cupy.get_default_memory_pool().total_bytes() == 0
 
 
-def test_trim_does_not_run_the_collector_when_there_is_no_plan():
+def test_trim_frees_plans_without_running_the_collector():
     def full_collections():
         return gc.get_stats()[-1]["collections"]
 
     devmem.alloc(100).close()
+    cache, freed = cupy.fft.config.get_plan_cache(), []
+    for key in range(3):
+        # A plan of nvmath's keeps its memory until the cache calls this hook.
+        hook = {"_cupy_fft_cache_cleanup": lambda key=key: freed.append(key)}
+        cache[key,] = SimpleNamespace(gpus=None, work_area=None, **hook)
     gc.collect()  # So that none falls due by itself.
     before = full_collections()
     devmem.trim()
-    assert full_collections() == before
+    assert full_collections() == before and cache.get_curr_size() == 0
+    assert sorted(freed) == ([0, 1, 2] if importlib.util.find_spec("cupy.fft._fft_nvmath") else [])
 
 
 def test_a_rocm_build_is_refused(monkeypatch):
