@@ -3,12 +3,11 @@
 import io
 import json
 
-import numpy as np
 import pytest
 
 import devmem
 from devmem._core.ledger import ledger
-from tests.support import MiB, here
+from tests.support import MiB, here, run
 
 
 @pytest.fixture
@@ -84,11 +83,19 @@ def test_spilling_hides_no_leak(pool):
 
 
 @pytest.mark.only("opencl")
-def test_on_a_cpu_device_spilled_bytes_are_not_untracked(pool):
-    history = [devmem.zeros(MiB, np.uint8) for _ in range(5)]
-    before = devmem.snapshot()
-    history += [devmem.zeros(MiB, np.uint8) for _ in range(100)]
-    assert abs((devmem.snapshot() - before).untracked_bytes) < 20 * MiB
+def test_on_a_cpu_device_spilled_bytes_are_not_untracked(backend):
+    # In a fresh process, as the meter is its resident memory, which earlier tests' free heap would blur.
+    run(
+        """
+        import devmem
+        with devmem.Pool(limit="4MiB", spill=True):
+            history = [devmem.zeros(1 << 20, "u1") for _ in range(5)]
+            before = devmem.snapshot()
+            history += [devmem.zeros(1 << 20, "u1") for _ in range(100)]
+            change = devmem.snapshot() - before
+        assert change.spilled_bytes == 100 << 20 and abs(change.untracked_bytes) < 20 << 20, change
+        """
+    )
 
 
 HISTORY = """
@@ -101,9 +108,14 @@ HISTORY = """
 
 def test_devmem_run_tells_of_spilling_and_thrashing(backend, examine, tmp_path):
     code = HISTORY.format(spill=True, then="[each.fill(1) for each in history * 4]")
-    status, lines, run = examine(code, ["--html", "page.html"])
-    assert (status, run["findings"], run["allocations"], run["peak"]["bytes"]) == (0, [], 12, 4 * MiB)
-    assert sum(each["bytes"] for each in run["peak"]["stacks"]) == 4 * MiB
+    status, lines, record = examine(code, ["--html", "page.html"])
+    assert (status, record["findings"], record["allocations"], record["peak"]["bytes"]) == (
+        0,
+        [],
+        12,
+        4 * MiB,
+    )
+    assert sum(each["bytes"] for each in record["peak"]["stacks"]) == 4 * MiB
     for text in ("\n".join(lines), (tmp_path / "page.html").read_text()):
         assert "Up to 9.0 MiB was spilled from" in text and "24.0 MiB came back for the third time" in text
     assert json.loads((tmp_path / "out.json").read_text())["spilled_bytes"] == 0
@@ -131,5 +143,5 @@ def test_it_spills_under_the_limit_of_devmem_run_also_for_the_librarys_arrays(ba
             array = RIGS[devmem.context().backend]().upload(np.zeros(3 << 20, "u1"))
             assert [each.array[:1].get()[0] for each in history] == list(range(12))
     """
-    status, _, run = examine(code, ["--limit", "4MiB"])
-    assert (status, run["findings"], run["peak_bytes"]) == (0, [], 4 * MiB)
+    status, _, record = examine(code, ["--limit", "4MiB"])
+    assert (status, record["findings"], record["peak_bytes"]) == (0, [], 4 * MiB)
