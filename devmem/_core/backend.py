@@ -223,7 +223,7 @@ class Device(MemorySource):
     def download_idle(self, host: NDArray[np.uint8], allocation: Allocation) -> None:
         """Copy out an allocation whose work is done. The caller holds its keepalive.
 
-        It does not wait for work that another thread queues meanwhile. The copy is then of no use.
+        It does not wait for work that another thread queues meanwhile. The caller must then discard the copy.
         """
         self.service_queue().download(host, self.wrap(allocation, allocation.hold()), 0)
 

@@ -122,10 +122,10 @@ class OpenCLDevice(Device):
         return service
 
     def download_idle(self, host: NDArray[np.uint8], allocation: Allocation) -> None:
-        # The observer would put the copy behind that thread's work, which may wait for a user event.
+        # The observer would order a usual copy after other threads' work, which may wait for a user event.
         segment = allocation.segment
         assert segment is not None
-        if not segment.memory.read_unordered(self.service_queue().address, host, allocation.front):
+        if not segment.memory.read_unordered(self.service_queue().address, host, allocation.offset):
             super().download_idle(host, allocation)  # After a driver's error, this raises it.
 
     def span(self, memory: Any, offset: int, nbytes: int) -> Any:
