@@ -1,7 +1,6 @@
 """Compiles the .pyx modules."""
 
 import os
-import sys
 from pathlib import Path
 
 from Cython.Build import cythonize
@@ -35,7 +34,7 @@ class BuildCore(build_ext):
 
     def build_extensions(self):
         flags = ["/std:c++17"] if self.compiler.compiler_type == "msvc" else ["-std=c++17"]
-        if sys.platform == "linux":
+        if self.plat_name.startswith("linux"):
             flags += ["-fno-plt", "-fvisibility=hidden"]  # An allocation is many short calls.
             flags += [] if self.debug else ["-g0"]
         self.check_compiler(flags)

@@ -18,8 +18,8 @@ SOURCES = [
 COMPILED = sorted(path for path in SOURCES if path.suffix == ".pyx")
 # Each may import those before it.
 LAYERS = [
-    "_native", "_core", "_core.ordering", "_core.pools", "_core.buffers", "_core.sanitizer", "_core.contexts",
-    "_ownership", "_backends", "_tracking", "_diagnostics", "_run",
+    "_system", "_native", "_core", "_core.ordering", "_core.pools", "_core.buffers", "_core.sanitizer",
+    "_core.contexts", "_ownership", "_backends", "_tracking", "_diagnostics", "_run",
 ]  # fmt: skip
 # These hand themselves to what they are made of, so type hints may point back at them.
 OWNERS = {"devmem._core.pools.policy", "devmem._core.contexts.context", "devmem._core.contexts.pool"}

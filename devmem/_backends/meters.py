@@ -19,8 +19,8 @@ _DRM_FIGURE = re.compile(
     r"^drm-(resident|memory|total)-(?!cycles)(\S+):\s*(\d+)(?: ([KM])iB)?\s*$", re.MULTILINE
 )
 _DRM_CLIENT = re.compile(r"^drm-(?:client-id|pdev):\s*(\S+)", re.MULTILINE)
-_CPU_DRIVERS = (b"/libpocl", b"/libintelocl")
-_NVIDIA_DRIVERS = (b"/libcuda.so", b"/libnvidia-opencl")
+_CPU_DRIVERS = ("/libpocl", "/libintelocl", "\\pocl", "\\intelocl64.dll")
+_NVIDIA_DRIVERS = ("/libcuda.so", "/libnvidia-opencl", "\\nvcuda.dll", "\\nvopencl64.dll")
 
 
 class ResidentMeter:
@@ -34,7 +34,9 @@ class ResidentMeter:
         if sys.platform != "linux":
             import psutil
 
-            return int(psutil.Process().memory_info().rss)
+            memory = psutil.Process().memory_info()
+            # Windows' working set has the pages of files, and shrinks whenever the system wants room.
+            return int(memory.private if sys.platform == "win32" else memory.rss)
         # Read directly, as `devmem run` asks a thousand times a second. Pages of files are left out: they
         # are libraries and mapped data, which the system can drop by itself.
         with open("/proc/self/statm", "rb", buffering=0) as file:
@@ -76,8 +78,10 @@ class DrmMeter:
         self._process = process
 
     def process_bytes(self) -> int | None:
+        if sys.platform != "linux":
+            return None
         texts = []
-        with suppress(OSError):  # Not Linux.
+        with suppress(OSError):  # /proc is not mounted.
             for number in os.listdir(f"{self._process}/fd"):
                 with suppress(OSError):  # It was closed meanwhile.
                     if os.readlink(f"{self._process}/fd/{number}").startswith("/dev/dri/"):
@@ -184,11 +188,20 @@ def all_nvidia_bytes() -> int:
     return sum(meter.process_bytes() or 0 for meter in _all_nvidia_meters())
 
 
+def _loaded_files() -> str:
+    """A text that has the path of each library in this process, in lower case."""
+    if sys.platform == "win32":
+        import psutil
+
+        return "\n".join(each.path for each in psutil.Process().memory_maps()).lower()
+    with open("/proc/self/maps", encoding="latin-1") as file:
+        return file.read().lower()
+
+
 def guess_meters() -> list[Meter]:
     """For a program whose devices devmem has not seen: the meters of the drivers that it has loaded."""
     try:
-        with open("/proc/self/maps", "rb") as file:
-            loaded = file.read()
+        loaded = _loaded_files()
     except OSError:
         return []
     # OpenCL's loader loads every driver that is installed, so a GPU's wins over the CPU's.

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from .._run.supervisor import UsageError
+from .._system.files import replace
 
 _RANKS = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
 
@@ -34,9 +35,10 @@ class Output:
     def is_stream(self, pid: int) -> bool:
         """Whether it is something like /dev/stdout, which can be written once and not replaced."""
         path = self.path(pid)
-        return (path.parts[1:2] in (("dev",), ("proc",)) and "shm" not in path.parts) or (
-            path.exists() and not path.is_file()
+        is_special = (
+            os.name == "posix" and path.parts[1:2] in (("dev",), ("proc",)) and "shm" not in path.parts
         )
+        return is_special or (path.exists() and not path.is_file())
 
     def write(self, pid: int, text: str) -> None:
         """A reader sees the old content or the new, and never a part."""
@@ -49,6 +51,6 @@ class Output:
         part = path.with_name(f".{path.name}.{os.getpid()}.part")
         try:
             part.write_bytes(data)
-            part.replace(path)
+            replace(part, path)
         finally:
             part.unlink(missing_ok=True)

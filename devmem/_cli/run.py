@@ -47,7 +47,9 @@ def run(program: Program, html: str | None, as_json: str | None, strict: bool) -
         except OSError as error:
             text, failed = f"{text}\ndevmem run: cannot write the report: {error}", True
         _say(f"\n{text}")
-    if code < 0 and sys.platform != "win32":
+    if sys.platform == "win32":
+        code -= (code >> 31) << 32  # A crash's code has 32 bits, and `sys.exit` takes those only as negative.
+    elif code < 0:
         from .._run.signals import die_by
 
         die_by(-code)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -51,9 +52,11 @@ def host_memory(*, with_swap: bool = False) -> list[HostMemory]:
 
 def _cgroups() -> Iterator[tuple[Path, _CgroupFiles]]:
     """The folder of this process's control group, and those above it, whose limits hold too."""
+    if sys.platform != "linux":
+        return
     try:
         lines = _MEMBERSHIP.read_text("utf-8", "surrogateescape").splitlines()
-    except OSError:  # This is not Linux.
+    except OSError:  # /proc is not mounted.
         return
     for line in lines:
         _, controllers, path = line.split(":", 2)

@@ -16,35 +16,67 @@ inline size_t instruction_of(PyFrameObject *frame) {
     return address;
 }
 
-#if PY_VERSION_HEX < 0x030F0000
+#if PY_VERSION_HEX < 0x03100000
 #pragma push_macro("Py_BUILD_CORE")
 #define Py_BUILD_CORE 1
 #include <internal/pycore_frame.h>
 #if PY_VERSION_HEX >= 0x030E0000
-#include <internal/pycore_interpframe.h>
+#include <internal/pycore_interpframe_structs.h>
 #endif
 #pragma pop_macro("Py_BUILD_CORE")
+
+#if PY_VERSION_HEX < 0x030E0000
+inline bool is_incomplete(_PyInterpreterFrame *frame) { return _PyFrame_IsIncomplete(frame); }
+#endif
+
+#if PY_VERSION_HEX < 0x030D0000
+inline _PyInterpreterFrame *innermost(PyThreadState *thread) { return thread->cframe->current_frame; }
+inline PyCodeObject *code_in(_PyInterpreterFrame *frame) { return frame->f_code; }
+inline size_t instruction_in(_PyInterpreterFrame *frame) { return (size_t)frame->prev_instr; }
+#elif PY_VERSION_HEX < 0x030E0000
+inline _PyInterpreterFrame *innermost(PyThreadState *thread) { return thread->current_frame; }
+inline PyCodeObject *code_in(_PyInterpreterFrame *frame) { return _PyFrame_GetCode(frame); }
+inline size_t instruction_in(_PyInterpreterFrame *frame) { return (size_t)frame->instr_ptr; }
+#else
+// Python's own functions for these are in a header that is not valid C++17.
+inline _PyInterpreterFrame *innermost(PyThreadState *thread) { return thread->current_frame; }
+
+inline PyCodeObject *code_in(_PyInterpreterFrame *frame) {
+    return (PyCodeObject *)(frame->f_executable.bits & ~uintptr_t(3));  // The lowest two bits are flags.
+}
+
+inline size_t instruction_in(_PyInterpreterFrame *frame) {
+#ifdef Py_GIL_DISABLED  // Each thread runs a copy of the bytecode.
+    PyCodeObject *code = code_in(frame);
+    size_t offset = (char *)frame->instr_ptr - code->co_tlbc->entries[frame->tlbc_index];
+    return (size_t)code->co_code_adaptive + offset;
+#else
+    return (size_t)frame->instr_ptr;
+#endif
+}
+
+inline bool is_incomplete(_PyInterpreterFrame *frame) {
+    if (frame->owner >= FRAME_OWNED_BY_INTERPRETER) return true;
+    PyCodeObject *code = code_in(frame);
+    size_t first = size_t((_Py_CODEUNIT *)code->co_code_adaptive + code->_co_firsttraceable);
+    return frame->owner != FRAME_OWNED_BY_GENERATOR && instruction_in(frame) < first;
+}
+#endif
 
 // A position in a thread's stack, from the innermost frame outward.
 class FrameCursor {
   public:
     FrameCursor() = default;
-#if PY_VERSION_HEX < 0x030D0000
-    explicit FrameCursor(PyThreadState *thread) : frame(complete(thread->cframe->current_frame)) {}
-    PyCodeObject *code() const { return frame->f_code; }
-    size_t instruction() const { return (size_t)frame->prev_instr; }
-#else
-    explicit FrameCursor(PyThreadState *thread) : frame(complete(thread->current_frame)) {}
-    PyCodeObject *code() const { return _PyFrame_GetCode(frame); }
-    size_t instruction() const { return (size_t)frame->instr_ptr; }
-#endif
+    explicit FrameCursor(PyThreadState *thread) : frame(complete(innermost(thread))) {}
+    PyCodeObject *code() const { return code_in(frame); }
+    size_t instruction() const { return instruction_in(frame); }
     bool at_end() const { return !frame; }
     void advance() { frame = complete(frame->previous); }
 
   private:
     // Skips the frames that the interpreter is still setting up, or keeps for its own use.
     static _PyInterpreterFrame *complete(_PyInterpreterFrame *frame) {
-        while (frame && _PyFrame_IsIncomplete(frame)) frame = frame->previous;
+        while (frame && is_incomplete(frame)) frame = frame->previous;
         return frame;
     }
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import shlex
+import sys
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+from .._system.processes import command_line
 from .folder import LOCK, PREFIX
 
-_DRIVERS = ("libOpenCL", "libcuda.so", "OpenCL.dll", "nvcuda.dll")
+_DRIVERS = ("libopencl", "libcuda.so", "opencl.dll", "nvcuda.dll")
 _MONITORS = ("nvidia-smi", "clinfo")  # They load a driver only to ask it questions.
 _STARTED_SECONDS = 0.1  # Of CPU time. By then a Python would have started the agent.
 _MAX_COMMAND = 100
@@ -30,18 +31,27 @@ def suspects_below(pid: int, followed: set[int]) -> dict[int, str]:
 def _command_if_suspect(child: psutil.Process) -> str | None:
     arguments, parent = child.cmdline(), child.parent()
     # Between `fork` and `exec`, a child is still a copy of its parent.
-    if not arguments or parent is None or arguments == parent.cmdline():
+    if not arguments or parent is None or (sys.platform != "win32" and arguments == parent.cmdline()):
         return None
-    name = Path(arguments[0]).name
+    if _started_by(child):
+        return None
+    name = Path(arguments[0]).name.removesuffix(".exe")
     is_python = name.startswith(("python", "pypy")) and sum(child.cpu_times()[:2]) >= _STARTED_SECONDS
     if is_python or (name not in _MONITORS and _has_a_driver(child)):
-        return shlex.join([name, *arguments[1:]])
+        return command_line([name, *arguments[1:]])
     return None
+
+
+def _started_by(launcher: psutil.Process) -> list[psutil.Process]:
+    """The Python that it has started, if it is one of the launchers in a Windows environment's Scripts."""
+    if sys.platform != "win32" or Path(launcher.exe()).parent.name.lower() != "scripts":
+        return []
+    return [each for each in launcher.children() if each.name().lower().startswith("python")]
 
 
 def _has_a_driver(process: psutil.Process) -> bool:
     maps = process.memory_maps() if hasattr(process, "memory_maps") else ()  # macOS does not tell.
-    return any(driver in each.path for each in maps for driver in _DRIVERS)
+    return any(driver in each.path.lower() for each in maps for driver in _DRIVERS)
 
 
 def folder_of(pid: int) -> Path | None:
@@ -52,6 +62,8 @@ def folder_of(pid: int) -> Path | None:
     process = psutil.Process(pid)
     if process.username() != psutil.Process().username():
         raise psutil.AccessDenied(pid)
+    while started := _started_by(process):
+        process = started[0]
     for each in [process, *process.parents()]:
         with suppress(psutil.AccessDenied):
             paths = [Path(file.path) for file in each.open_files()]

@@ -3,13 +3,13 @@
 - ``run.header``: the supervisor's. It has the command, and the children that could not be followed.
 - ``PID-TIME.seen``: the agent has started in that process.
 - ``PID-TIME.json``: its latest record.
-- ``PID-TIME.crash``: where it crashed, in the format of ``agent/endings.h``.
+- ``PID-TIME.crash``: where it crashed, in the format of ``agent/crash_file.h``.
 """
 
 from __future__ import annotations
 
 import json
-import signal
+import sys
 from array import array
 from contextlib import suppress
 from itertools import islice
@@ -17,6 +17,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
 
 from .._core.origins import is_users_file
+from .._system.files import replace
+from .._system.processes import ending_of, signal_name
 from .judge.combining import assemble
 from .judge.process import Verdict, judge
 from .record import Crash, Record, empty_record, parse_record
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
 
 PREFIX, LOCK = "devmem-run-", "run.lock"
 _CRASHES = ("SIGSEGV", "SIGBUS", "SIGABRT")
+_ABORTED = 3  # On Windows, the exit code after a handler of SIGABRT has run. A program may exit with it too.
 
 
 class Header(TypedDict):
@@ -45,7 +48,7 @@ class RunFolder:
     def write_header(self, header: Header) -> None:
         with suppress(OSError):  # The disk is full.
             (self.path / "run.part").write_text(json.dumps(header))
-            (self.path / "run.part").replace(self.path / "run.header")
+            replace(self.path / "run.part", self.path / "run.header")
 
     def read_header(self) -> Header:
         header: Header = json.loads((self.path / "run.header").read_bytes())
@@ -75,11 +78,13 @@ class RunFolder:
         )
 
     def report(self, header: Header, code: int | None) -> Report:
-        """`code` is the program's exit code, its signal's number made negative, or None while it runs."""
-        ending = _signal_name(-code) if code is not None and code < 0 else None
+        """`code` is the program's `Popen.returncode`, which is None while it runs."""
+        ending = None if code is None else ending_of(code)
         records = self.records(header)
         own = [name for name, each in records.items() if each["pid"] == header["pid"]]
-        if code is not None and code >= 0:  # A driver's handler has swallowed the signal.
+        if sys.platform == "win32" and code == _ABORTED and any(records[name]["crash"] for name in own):
+            ending = "SIGABRT"
+        if code is not None and ending is None:  # A driver's handler has swallowed the signal.
             records |= {name: records[name] | {"crash": None} for name in own if records[name]["crash"]}
         # The program may have replaced devmem's handler.
         if ending in _CRASHES and not any(records[name]["crash"] for name in own):
@@ -97,10 +102,6 @@ class RunFolder:
         )
 
 
-def _signal_name(number: int) -> str:
-    return next((each.name for each in signal.Signals if each == number), f"signal {number}")
-
-
 def _read_crash(file: Path) -> Crash | None:
     data = file.read_bytes()
     numbers = iter(array("i", data[: len(data) // 4 * 4]))
@@ -112,4 +113,4 @@ def _read_crash(file: Path) -> Crash | None:
 
     calls = [(text(), line, text()) for line in numbers]
     users = [call for call in calls if is_users_file(call[0]) and call[0] != "<string>"]
-    return Crash(signal=_signal_name(number), calls=list(dict.fromkeys(users or calls))[:4])
+    return Crash(signal=signal_name(number), calls=list(dict.fromkeys(users or calls))[:4])

@@ -5,10 +5,8 @@ from __future__ import annotations
 import importlib.util
 import os
 import re
-import shlex
 import shutil
 import signal
-import subprocess
 import sys
 import tempfile
 import threading
@@ -17,6 +15,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from .._system.processes import command_line, start_python
 from .folder import LOCK, PREFIX, Header, RunFolder
 
 if sys.platform != "win32":
@@ -96,18 +95,17 @@ class Supervisor:
         }
         command = [sys.executable, *_interpreter_options(), *program.arguments]
         if sys.platform == "win32":
-            self._child = subprocess.Popen(command, env=env)
-            signal.signal(signal.SIGINT, signal.SIG_IGN)  # The console gives Ctrl-C to the program too.
+            self._child = start_python(command, env)
+            for number in (signal.SIGINT, signal.SIGBREAK):  # The console gives these to the program too.
+                signal.signal(number, signal.SIG_IGN)
         else:
             self._forwarder = signals.Forwarder(self._remove_folder)
             # A launcher such as mpirun may have passed descriptors that the program needs.
-            self._child = subprocess.Popen(
-                command, env=env, close_fds=False, preexec_fn=signals.die_with_parent()
-            )
+            self._child = start_python(command, env, close_fds=False, preexec_fn=signals.die_with_parent())
             self._forwarder.forward_to(self._child.send_signal)
         self.pid = self._child.pid
         self._header = Header(
-            command=shlex.join(program.arguments), pid=self.pid, started=started, unfollowed=[]
+            command=command_line(program.arguments), pid=self.pid, started=started, unfollowed=[]
         )
         self._folder.write_header(self._header)
         self._lock_file = (self._folder.path / LOCK).open("x")  # `devmem show --pid` finds the folder by it.

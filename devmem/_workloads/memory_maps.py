@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import mmap
+import sys
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+if sys.platform == "win32":
+    from .._system.windows import leave_working_set
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -51,7 +55,9 @@ def evict_around(mapping: mmap.mmap, array: NDArray[Any]) -> None:
 def evict(mapping: mmap.mmap, start: int, stop: int) -> None:
     """Stop counting these bytes as resident. Not for a private mapping, which would lose its changes."""
     start = max(start - start % mmap.PAGESIZE, 0)
-    if hasattr(mmap, "MADV_DONTNEED"):
+    if sys.platform == "win32":
+        leave_working_set(address(mapping) + start, min(stop, len(mapping)) - start)
+    else:
         try:
             mapping.madvise(mmap.MADV_DONTNEED, start, stop - start)
         except OSError:  # The pages are locked, so their owner wants them resident.

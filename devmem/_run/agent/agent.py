@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from ..._backends.opencl.observer import native as observer
 from ..._core.import_hooks import AfterImport
+from ..._system.files import replace
 from ..collect.errors import contained
 from ..collect.recording import Recording
 from . import endings
@@ -161,4 +162,4 @@ class Agent:
             with suppress(OSError):  # The run is over, and this process has outlived it.
                 with open(f"{self._file}.part", "w", encoding="ascii") as file:
                     file.write(json.dumps(record))
-                os.replace(f"{self._file}.part", self._file)
+                replace(f"{self._file}.part", self._file)

@@ -1,4 +1,4 @@
-"""Lets a process leave a last word when a signal ends it. The handlers are in endings.h."""
+"""Lets a process leave a last word when it crashes or a signal ends it. See endings.h."""
 
 from libcpp cimport bool
 

@@ -57,7 +57,7 @@ def _identity(status: os.stat_result) -> tuple[int, int, int]:
 
 
 def _folder() -> str:
-    return _SHM if os.access(_SHM, os.W_OK) else tempfile.gettempdir()
+    return _SHM if sys.platform == "linux" and os.access(_SHM, os.W_OK) else tempfile.gettempdir()
 
 
 def temporary() -> IO[bytes]:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import gc
+import sys
 from contextlib import suppress
 
-import psutil
-
 from ..._api import trim
-from ..._backends.meters import all_nvidia_bytes
+from ..._backends.meters import RESIDENT, all_nvidia_bytes
 from ..._diagnostics.books import books
 from ..share.arrays import evict_shares
 
@@ -17,11 +16,12 @@ _OWN_MEMORY = ("RssAnon:", "RssShmem:", "VmSwap:")
 
 def _process_bytes() -> int:
     """Pages of files are left out where the system tells them apart: it can drop those by itself."""
-    with suppress(OSError), open("/proc/self/status", encoding="latin-1") as lines:
-        sizes = [int(line.split()[1]) for line in lines if line.startswith(_OWN_MEMORY)]
-        if len(sizes) == len(_OWN_MEMORY):
-            return sum(sizes) << 10
-    return int(psutil.Process().memory_info().rss)
+    if sys.platform == "linux":
+        with suppress(OSError), open("/proc/self/status", encoding="latin-1") as lines:
+            sizes = [int(line.split()[1]) for line in lines if line.startswith(_OWN_MEMORY)]
+            if len(sizes) == len(_OWN_MEMORY):
+                return sum(sizes) << 10
+    return RESIDENT.process_bytes() or 0
 
 
 def _library_bytes() -> int:

@@ -16,14 +16,16 @@ import multiprocessing
 import os
 import pickle
 import signal
-import subprocess
 import sys
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import resource_tracker, spawn
 from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any
 
+from ..._system.processes import start_python
+
 if TYPE_CHECKING:
+    import subprocess
     from collections.abc import Callable, Iterator
 
 if sys.platform == "win32":
@@ -66,7 +68,7 @@ def launch(
                 # The child inherits the mask, so Ctrl-C cannot end it before it has set its handler.
                 # This must follow getfd(), which unblocks the signal when it starts the tracker.
                 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-            process = subprocess.Popen(command, env={**os.environ, **env}, pass_fds=inherited)
+            process = start_python(command, {**os.environ, **env}, pass_fds=inherited)
         # If the child has died already, the caller learns of it from the exit code.
         with suppress(OSError), open(writer, "wb", closefd=False) as pipe:
             pipe.write(child_input)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import signal
 import socket
 import sys
 import threading
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, TypeVar
 import psutil
 
 from ..._core.errors import WorkerError
+from ..._system.processes import ending_of
 from . import worker_main
 from .launch import Connection, launch
 
@@ -102,7 +102,7 @@ def _start_and_wait(
     This needs a thread of its own. A worker asks Linux to kill it when its parent dies, and Linux takes the
     parent to be the thread that started it. So that thread must live as long as the worker does.
     """
-    # CUDA's default device is CuPy's current one, which `inside.call` chooses.
+    # CUDA's default device is CuPy's current one, which `worker_main.call` chooses.
     env = {} if device is None else {"DEVMEM_DEVICE": "cuda" if device.startswith("cuda") else device}
     try:
         with launch(worker_main.serve, (os.getpid(), worker_main.depth + 1), env) as (process, connection):
@@ -136,11 +136,11 @@ def _describe_exit(code: int | None) -> str:
     rest = "The next call gets a new process."
     if code is None:
         return f"stopped answering. {rest}"
-    if code >= 0:
+    if (name := ending_of(code)) is None:
         return f"exited with code {code} before its call returned. {rest}"
-    name = next((each.name for each in signal.Signals if each == -code), "a signal")
+    number = f"signal {-code}" if code < 0 else f"exit code 0x{code:X}"
     hints = {
         "SIGKILL": "If nobody killed it, memory ran out: use fewer workers, max_growth or share().",
         "SIGSEGV": "Native code crashed: see the traceback that it wrote to stderr.",
     }
-    return f"was killed by {name} (signal {-code}). {hints.get(name, rest)}"
+    return f"was killed by {name} ({number}). {hints.get(name, rest)}"

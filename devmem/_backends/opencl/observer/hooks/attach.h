@@ -7,6 +7,8 @@
 
 #if defined(__linux__) && (defined(__x86_64__) || defined(__aarch64__))
 #include "attach_elf.h"
+#elif defined(_WIN64)
+#include "attach_pe.h"
 #else
 namespace observer {
 inline bool attach() { return false; }

@@ -1,4 +1,4 @@
-// Attaches the hooks on Linux. This is the only file that depends on the system's binary format.
+// Attaches the hooks on Linux.
 //
 // A library calls an imported function through a pointer in its global offset table, which the dynamic linker
 // fills in. Attaching replaces those pointers. The two other routes fail: a driver's dispatch table is not
@@ -168,12 +168,9 @@ inline void attach_to_new_libraries() {
 inline void *elf::on_dlsym(void *handle, const char *name) {
     if (records.is_passive || Py_IsFinalizing() || !PyGILState_Check()) return dlsym(handle, name);
     attach_to_new_libraries();
-    const Hook *hook = find_hook(name);
-    size_t before = api_count;
-    int slot = hook ? slot_for(false, "", [&](const char *each) { return dlsym(handle, each); }) : NO_OPENCL;
-    if (api_count != before) attachment.library_count++, attachment.on_new_library();
+    void *ours = entry_point_for(name, [&](const char *each) { return dlsym(handle, each); });
     void *real = dlsym(handle, name);  // Last, so that `dlerror` speaks of this call.
-    return real && slot >= 0 ? hook->entry_points[slot] : real;
+    return real && ours ? ours : real;
 }
 
 inline bool attach() {

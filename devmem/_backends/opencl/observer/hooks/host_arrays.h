@@ -24,8 +24,8 @@ inline HostArrays &host_arrays = *new HostArrays;
 
 // Before Python 3.13 its header declares these without C linkage.
 namespace tracemalloc {
-extern "C" int PyTraceMalloc_Track(unsigned domain, uintptr_t address, size_t nbytes);
-extern "C" int PyTraceMalloc_Untrack(unsigned domain, uintptr_t address);
+extern "C" PyAPI_FUNC(int) PyTraceMalloc_Track(unsigned domain, uintptr_t address, size_t nbytes);
+extern "C" PyAPI_FUNC(int) PyTraceMalloc_Untrack(unsigned domain, uintptr_t address);
 }  // namespace tracemalloc
 
 inline int on_array_made(unsigned domain, uintptr_t address, size_t nbytes) noexcept {

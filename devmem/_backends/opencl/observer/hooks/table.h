@@ -94,4 +94,15 @@ struct Attachment {
 
 inline Attachment &attachment = *new Attachment;
 
+// What ctypes or cffi gets in place of the function that it looks up. It is null for one that has no hook.
+template <class Resolve>
+void *entry_point_for(const char *name, Resolve resolve) {
+    const Hook *hook = find_hook(name);
+    if (!hook) return nullptr;
+    size_t before = api_count;
+    int slot = slot_for(false, "", resolve);
+    if (api_count != before) attachment.library_count++, attachment.on_new_library();
+    return slot >= 0 ? hook->entry_points[slot] : nullptr;
+}
+
 }  // namespace observer

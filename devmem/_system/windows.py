@@ -1,0 +1,47 @@
+"""The Win32 calls that the standard library does not offer."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+from ctypes import wintypes
+
+assert sys.platform == "win32"
+
+_kernel = ctypes.WinDLL("kernel32")  # Our own, so that the types set here reach no other code.
+_kernel.CreateJobObjectW.restype = _kernel.OpenProcess.restype = wintypes.HANDLE
+
+_KILL_ON_JOB_CLOSE, _SILENT_BREAKAWAY_OK = 0x2000, 0x1000
+_EXTENDED_LIMIT_INFORMATION = 9
+_PROCESS_TERMINATE, _PROCESS_SET_QUOTA = 0x1, 0x100
+
+
+class _JobLimits(ctypes.Structure):
+    """JOBOBJECT_EXTENDED_LIMIT_INFORMATION, on 64-bit Windows."""
+
+    _fields_ = (("time_limits", ctypes.c_int64 * 2), ("flags", wintypes.DWORD), ("rest", ctypes.c_byte * 124))
+
+
+@functools.cache
+def _job() -> wintypes.HANDLE:
+    """Windows closes it when this process ends, and then kills its members, but not their children."""
+    job = wintypes.HANDLE(_kernel.CreateJobObjectW(None, None))
+    limits = _JobLimits(flags=_KILL_ON_JOB_CLOSE | _SILENT_BREAKAWAY_OK)
+    _kernel.SetInformationJobObject(
+        job, _EXTENDED_LIMIT_INFORMATION, ctypes.byref(limits), ctypes.sizeof(limits)
+    )
+    return job
+
+
+def end_with_this_process(pid: int) -> None:
+    """It does nothing if that process has ended already."""
+    process = wintypes.HANDLE(_kernel.OpenProcess(_PROCESS_TERMINATE | _PROCESS_SET_QUOTA, False, pid))
+    if process:
+        _kernel.AssignProcessToJobObject(_job(), process)
+        _kernel.CloseHandle(process)
+
+
+def leave_working_set(address: int, nbytes: int) -> None:
+    """Unlocking pages that are not locked does this, though the call then reports an error."""
+    _kernel.VirtualUnlock(ctypes.c_void_p(address), ctypes.c_size_t(nbytes))
