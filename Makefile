@@ -6,10 +6,11 @@ NATIVE := $(shell find devmem -name '*.pyx' -o -name '*.px[di]' -o -name '*.h')
 # The tests start hundreds of interpreters. Without cached bytecode, each would compile devmem again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-install test-versions test-drivers test-libraries test-gpu soak soak-asan wheel lint bench clean
+.PHONY: demo test test-install test-versions test-drivers test-windows test-libraries test-gpu
+.PHONY: soak soak-asan wheel lint bench clean
 
 demo: $(VENV)/.built
-	$(BIN)/python examples/quickstart.py
+	@$(BIN)/python examples/quickstart.py
 
 test: $(VENV)/.built $(VENV)/.tools
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadgroup $(ARGS)
@@ -24,6 +25,10 @@ test-versions: $(VENV)/.built
 # The same for five OpenCL drivers. It needs conda or micromamba, and apt-get with the right to install.
 test-drivers: $(VENV)/.built
 	$(BIN)/python -m tests.drivers $(ARGS)
+
+# Builds Windows' wheel with MinGW, and tests it under Wine. It needs what test-drivers needs, and 3 GB.
+test-windows: $(VENV)/.tools
+	$(BIN)/python -m tests.windows $(ARGS)
 
 # reikna, silx and pyFAI must give the same bytes under each flag of `devmem run`, and CLBlast, which comes from
 # Debian's packages, the right ones on devmem's memory.
@@ -75,15 +80,16 @@ bench: $(VENV)/.built $(VENV)/.tools
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(VENV)/.made:
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -q 'pip>=25.1'
-	touch $@
+	@$(PYTHON) -m venv $(VENV)
+	@$(BIN)/python -m pip install -q 'pip>=25.1'
+	@touch $@
 
 # An editable install compiles in place, so it is done again when a compiled source changes.
 $(VENV)/.built: $(VENV)/.made pyproject.toml setup.py $(NATIVE)
-	$(BIN)/python -m pip install -q -e '.[pocl]'
-	$(BIN)/python tools/ensure_opencl.py
-	touch $@
+	@echo "Building devmem in $(VENV). This takes a minute or two."
+	@$(BIN)/python -m pip install -q -e '.[pocl]'
+	@$(BIN)/python tools/ensure_opencl.py
+	@touch $@
 
 $(VENV)/.tools: pyproject.toml | $(VENV)/.built
 	$(BIN)/python -m pip install -q --group test

@@ -16,7 +16,7 @@ import devmem
 from devmem._native import block_pool
 from tests import standin
 from tests.rigs import RIGS
-from tests.support import ROOT, GiB, MiB, python
+from tests.support import ROOT, WINDOWS, GiB, MiB, python
 from tests.untrack import forget_the_checks
 
 _M_MMAP_THRESHOLD = -3
@@ -42,15 +42,13 @@ def pytest_configure(config):
         os.environ["DEVMEM_SANITIZE"] = "1"
         devmem.sanitize()
         forget_the_checks()
-    # Under nohup or `&` these signals are ignored, and the programs that tests start would ignore them too.
-    # A handler that does nothing has the same effect here, but child processes do not inherit it.
-    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
-        if signal.getsignal(number) == signal.SIG_IGN:
-            signal.signal(number, lambda *_: None)
     os.environ["POCL_DEVICES"] = "pthread pthread"
-    # Large frees go straight back to the system, so that RSS measures PoCL's memory.
-    os.environ["MALLOC_MMAP_THRESHOLD_"] = "131072"
-    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 131072)
+    if WINDOWS:
+        # Under Wine, a child that uses OpenCL would otherwise start the desktop's process, which then holds
+        # the child's output open for good.
+        ctypes.WinDLL("user32").GetDesktopWindow()
+    else:
+        _prepare_posix()
     paths = [os.environ.get("PYTHONPATH"), str(Path(devmem.__file__).parent.parent), str(ROOT)]
     if find_spec("cupy"):  # A run with --backend=opencl does without it.
         standin.load_unless_gpu()
@@ -59,6 +57,17 @@ def pytest_configure(config):
             raise pytest.UsageError("--require-gpu: the NVIDIA driver lists no device")
         paths.append(str(Path(standin.__file__).parent / "site"))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+
+
+def _prepare_posix():
+    # Under nohup or `&` these signals are ignored, and the programs that tests start would ignore them too.
+    # A handler that does nothing has the same effect here, but child processes do not inherit it.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+    # Large frees go straight back to the system, so that RSS measures PoCL's memory.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "131072"
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 131072)
 
 
 def pytest_report_header():

@@ -5,11 +5,11 @@ import functools
 from contextlib import nullcontext
 
 import numpy as np
-import psutil
 import pytest
 
 import devmem
 from tests import standin
+from tests.support import WINDOWS, resident
 
 
 def flush(queue):
@@ -91,8 +91,9 @@ class OpenCLRig:
         return self.cl.MemoryError
 
     def driver_bytes(self):
-        ctypes.CDLL(None).malloc_trim(0)  # Or PoCL may be given free pages that are resident already.
-        return psutil.Process().memory_info().rss
+        if not WINDOWS:
+            ctypes.CDLL(None).malloc_trim(0)  # Or PoCL may be given free pages that are resident already.
+        return resident()
 
     def close(self):
         for event in list(self._holds):

@@ -7,10 +7,13 @@ import textwrap
 import time
 from pathlib import Path
 
+import psutil
+
 import devmem
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 ROOT = Path(__file__).parent.parent
+WINDOWS = sys.platform == "win32"
 
 
 def python(*arguments, env=None, cwd=None, timeout=120):
@@ -43,6 +46,12 @@ def held():
     """Live and retained bytes."""
     now = devmem.snapshot()
     return now.live_bytes, now.retained_bytes
+
+
+def resident():
+    """The memory of this process. On Windows that is what it has committed, as the working set can shrink."""
+    memory = psutil.Process().memory_info()
+    return memory.private if WINDOWS else memory.rss
 
 
 def eventually(condition):

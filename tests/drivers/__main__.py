@@ -1,10 +1,8 @@
 """Sets up each driver, runs its tests, and prints the counts. Name drivers to run only those."""
 
-import shutil
-import subprocess
 import sys
 
-from tests import debian
+from tests import conda, debian
 from tests.suites import CONTRACT
 from tests.versions.environments import Environment, requirements
 from tests.versions.running import main
@@ -31,9 +29,7 @@ def register(environment, pattern):
 
 
 def set_up_pocl_7(environment):
-    conda = shutil.which("micromamba") or shutil.which("mamba") or "conda"
-    create = [conda, "create", "-q", "-y", "-p", environment.prefix / "pocl", "--override-channels"]
-    subprocess.run([*create, "-c", "conda-forge", "pocl-cpu=7"], check=True, stdout=subprocess.DEVNULL)
+    conda.create(environment.prefix / "pocl", "pocl-cpu=7")
     register(environment, "pocl/lib/libpocl.so.*")
 
 

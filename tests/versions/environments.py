@@ -2,14 +2,14 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
-import sysconfig
 import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 
+from tests import conda
 from tests.suites import CONTRACT
 from tests.support import ROOT
 
@@ -41,25 +41,42 @@ class Environment:
     runs: dict[str, list[str]]  # The arguments of each pytest process, by title.
     variables: dict[str, str] = field(default_factory=dict)  # They may use {prefix} and {site_packages}.
     after_install: Callable[["Environment"], None] | None = None
+    python_version: str | None = None  # Another Python than this one comes from conda-forge.
 
     def __post_init__(self):
         self.prefix = ROOT / "build" / "versions" / self.name
         self.python = self.prefix / "bin" / "python"
-        self.site_packages = Path(sysconfig.get_path("purelib", "venv", {"base": self.prefix}))
+        self.folder, self.pytest = ROOT, [self.python, "-m", "pytest"]
+
+    @property
+    def site_packages(self):
+        return next(self.prefix.glob("lib/python*/site-packages"))
 
     def set_up(self):
         """Make the environment, unless it has been made for this Python and these packages."""
-        stamp, wanted = self.prefix / "made-for.txt", "\n".join([sys.version, *self.packages, *TOOLS])
-        if stamp.exists() and stamp.read_text() == wanted:
-            return
-        subprocess.run([sys.executable, "-m", "venv", "--clear", self.prefix], check=True)
-        subprocess.run([self.python, "-m", "pip", "install", "-q", *self.packages, *TOOLS], check=True)
-        if self.after_install:
+        stamp = self.prefix / "made-for.txt"
+        wanted = "\n".join([self.python_version or sys.version, *self.packages, *TOOLS])
+        is_new = not stamp.exists() or stamp.read_text() != wanted
+        if is_new:
+            subprocess.run([self._base_python(), "-m", "venv", "--clear", self.prefix], check=True)
+            subprocess.run([self.python, "-m", "pip", "install", "-q", *self.packages, *TOOLS], check=True)
+        if self.python_version:  # Each Python's compiled modules have names of their own.
+            subprocess.run([self.python, "-m", "pip", "install", "-q", "--no-deps", "-e", ROOT], check=True)
+        if is_new and self.after_install:
             self.after_install(self)
         stamp.write_text(wanted)
 
+    def _base_python(self):
+        if not self.python_version:
+            return sys.executable
+        home, version = self.prefix.with_name(f"{self.name}-base"), self.python_version.removesuffix("t")
+        shutil.rmtree(home, ignore_errors=True)
+        conda.create(home, f"python={version}", *["python-freethreading"] * (version != self.python_version))
+        return home / "bin" / "python"
+
     def environ(self):
-        return os.environ | {name: value.format_map(vars(self)) for name, value in self.variables.items()}
+        places = {"prefix": self.prefix, "site_packages": self.site_packages}
+        return os.environ | {name: value.format_map(places) for name, value in self.variables.items()}
 
 
 def ensure_pocl_works(environment):

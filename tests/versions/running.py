@@ -6,8 +6,6 @@ import time
 from importlib import metadata
 from xml.etree import ElementTree
 
-from tests.support import ROOT
-
 SHOWN = ("cupy-cuda12x", "cupy-cuda13x", "pyopencl", "intel-opencl-rt", "torch", "numpy")
 
 
@@ -27,9 +25,9 @@ def run(environment, arguments):
     """Run pytest. Return whether it passed, and its counts in words."""
     report = environment.prefix / "report.xml"
     report.unlink(missing_ok=True)
-    command = [environment.python, "-m", "pytest", "-q", f"--junitxml={report}", *arguments]
+    command = [*environment.pytest, "-q", f"--junitxml={report}", *arguments]
     start = time.monotonic()
-    code = subprocess.run(command, cwd=ROOT, env=environment.environ(), check=False).returncode
+    code = subprocess.run(command, cwd=environment.folder, env=environment.environ(), check=False).returncode
     # With any other code, pytest crashed or did not get through the tests.
     outcome = counts(report) if code in (0, 1) and report.exists() else f"pytest ended with code {code}"
     return code == 0, f"{outcome} in {time.monotonic() - start:.0f} s"

@@ -1,0 +1,1 @@
+"""Runs the tests on Windows' Python under Wine: `make test-windows`."""
