@@ -7,9 +7,9 @@ from tests.support import ROOT, python
 
 EXPECTED = {
     "quickstart": [
-        "quickstart.py:33 in <module> keeps growing",
-        "__main__.history[0]",
-        "Afterwards: 0 B live",
+        "After the block, 0 bytes are in use",
+        "buffer 'forgotten' allocated at quickstart.py:21 in <module> was never closed",
+        "[step 3]: 16.0 MiB in use (+4.0 MiB, from quickstart.py:26)",
     ],
     "reduce": ["with 0 bytes left"],
     "wave": ["5 checkpoints", "0 bytes still live"],

@@ -183,9 +183,15 @@ def _all_nvidia_meters() -> list[NvidiaMeter]:
     return found
 
 
-def all_nvidia_bytes() -> int:
-    """NVML's figure over every card, also those that the program uses without telling devmem."""
-    return sum(meter.process_bytes() or 0 for meter in _all_nvidia_meters())
+def all_nvidia_bytes() -> tuple[int, int]:
+    """NVML's figure for this process, and for the whole cards where it has none.
+
+    Both are over every card, also those that the program uses without telling devmem.
+    """
+    figures = [meter.process_bytes() for meter in _all_nvidia_meters()]
+    if any(figure is not None for figure in figures):
+        return sum(figure or 0 for figure in figures), 0
+    return 0, sum(meter.card_bytes() or 0 for meter in _all_nvidia_meters())
 
 
 def _loaded_files() -> str:

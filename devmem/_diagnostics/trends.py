@@ -116,9 +116,13 @@ class Trends:
             rate = self._figures[subject].add(0, value)
             # Slower growth beside a leak is only its echo, such as a pool's rounding of the leaked arrays.
             if rate and all(rate >= each.rate for each in found):
-                is_pytorchs = subject is _IN_POOLS and pytorch.pools()
-                found.append(Growth(_IN_TENSORS if is_pytorchs else subject, value, rate, None))
+                found.append(Growth(self._name_of(subject), value, rate, None))
         return sorted(found, key=lambda growth: -growth.rate)
+
+    def _name_of(self, subject: str) -> str:
+        if subject is _UNTRACKED and self._whole_cards:
+            return f"{subject} on the whole card"
+        return _IN_TENSORS if subject is _IN_POOLS and pytorch.pools() else subject
 
     def _add_stacks(self, now: Snapshot) -> list[Growth]:
         if self._table is not follow_stacks():

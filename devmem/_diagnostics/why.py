@@ -15,11 +15,12 @@ from .._core.units import format_bytes, plural
 from .._native.allocation import Allocation, State
 from .._native.sites import describe
 from .._tracking.switch import keep_tracking
-from .books import snapshot
+from .books import books
 from .holders.naming import find_holders
 from .holders.tensors import tensor_holders
 from .library_pools import hooked_library, library_pools, lines_that_keep_blocks
 from .snapshot import Site, Snapshot
+from .untracked import Readings, explained
 
 if TYPE_CHECKING:
     from .._core.backend import LibraryPool
@@ -61,7 +62,7 @@ def _why(target: object) -> str:
         return explain(chosen) if chosen else f"{target._where()} holds no memory."
     if target is not None:
         raise TypeError(f"why() takes a Buffer, a Site from snapshot().sites or nothing, not {type(target)}.")
-    parts = [explain(allocations()), *_unheld(snapshot())]
+    parts = [explain(allocations()), *_unheld(books())]
     return "\n".join(filter(None, parts)) or "No device memory is held."
 
 
@@ -84,11 +85,18 @@ def _unheld(now: Snapshot) -> list[str]:
             lines += [describe_thrashing(*each) for each in thrashed if account.held_at(each[0])][:1]
     if now.pinned_bytes:
         lines.append(f"{format_bytes(now.pinned_bytes)} of host memory is pinned, in use or cached.")
-    if now.untracked_bytes and (lines or now._in_use()):
-        lines.append(
-            f"{format_bytes(now.untracked_bytes)} more is untracked: other libraries or the driver hold it."
-        )
-    return lines
+    return [*lines, *_untracked(now)] if lines or now._in_use() else []
+
+
+def _untracked(now: Snapshot) -> list[str]:
+    """A CPU device's figure is left out, as it is mostly the interpreter."""
+    readings = Readings(for_a_loop=True)
+    readings.update(explained(now.devices))
+    if not (nbytes := readings.on_gpus()):
+        return []
+    if readings.whole_cards():
+        return [f"{format_bytes(nbytes)} more is untracked on the whole card. NVML cannot see this process."]
+    return [f"{format_bytes(nbytes)} more is untracked: other libraries or the driver hold it."]
 
 
 def _in_library_pool(account: Account, pool: LibraryPool) -> list[str]:

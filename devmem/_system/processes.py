@@ -27,16 +27,16 @@ def start_python(command: list[str], env: dict[str, str], **options: Any) -> sub
 
     On Windows the process also ends if this one is killed. On Linux only the child can ask for that.
     """
-    if sys.platform != "win32":
-        return subprocess.Popen(command, env=env, **options)
-    # In a virtual environment python.exe is a launcher, which starts the real one as its own child. This does
-    # what the launcher would do, as multiprocessing does.
-    real = sys._base_executable
-    if not os.path.samefile(real, sys.executable):
-        command, env = [real, *command[1:]], {**env, "__PYVENV_LAUNCHER__": sys.executable}
-    child = subprocess.Popen(command, env=env, **options)
-    windows.end_with_this_process(child.pid)
-    return child
+    if sys.platform == "win32":
+        # In a virtual environment python.exe is a launcher, which starts the real one as its own child. This
+        # does what the launcher would do, as multiprocessing does.
+        real = sys._base_executable  # type: ignore[attr-defined]
+        if not os.path.samefile(real, sys.executable):
+            command, env = [real, *command[1:]], {**env, "__PYVENV_LAUNCHER__": sys.executable}
+        child = subprocess.Popen(command, env=env, **options)
+        windows.end_with_this_process(child.pid)
+        return child
+    return subprocess.Popen(command, env=env, **options)
 
 
 def command_line(arguments: list[str]) -> str:

@@ -1,10 +1,13 @@
-"""The real pynvml over the stand-in's NVML: on a shared card, in a container, with MIG, and slow."""
+"""The real pynvml over the stand-in's NVML: on a shared card, in a container, on Windows, with MIG, slow."""
 
 import json
+import os
 import textwrap
+from collections import Counter
 
 import pytest
 
+import devmem
 from tests import standin
 from tests.support import python, run
 
@@ -47,9 +50,40 @@ def test_a_leak_is_found_on_a_shared_card(tmp_path, setting):
     assert max(point["untracked"] for point in timeline) < 1 << 30
 
 
-def test_in_a_container_the_report_says_whose_figure_it_is(tmp_path):
-    text, findings = report_of(tmp_path, "others_bytes=2 << 30, in_container=True", LEAK)
+unseen = pytest.mark.parametrize("setting", ["in_container=True", "wddm=True"])
+
+
+@unseen
+def test_where_nvml_cannot_see_the_process_the_report_says_whose_figure_it_is(tmp_path, setting):
+    text, findings = report_of(tmp_path, f"others_bytes=2 << 30, {setting}", LEAK)
     assert "untracked_growth" in findings and "NVML cannot see this process" in text
+
+
+@unseen
+def test_where_nvml_cannot_see_the_process_the_checks_say_whose_figure_it_is(setting):
+    result = run(
+        START.format(setting)
+        + textwrap.dedent("""
+            with devmem.alloc(8):
+                for step in devmem.watch(range(50)):
+                    cupy.cuda.runtime.malloc(32 << 20)
+                    time.sleep(0.03)
+                    devmem.report()
+                print(devmem.why())
+        """)
+    )
+    assert "more is untracked on the whole card" in result.stdout
+    assert "| untracked memory on the whole card keeps growing" in result.stderr
+
+
+@pytest.mark.parametrize("setting", ["", "in_container=True", "wddm=True"])
+def test_a_worker_is_replaced_when_its_driver_leaks(setting):
+    def leak(_):
+        exec(START.format(setting) + "cupy.cuda.runtime.malloc(32 << 20)")
+        return os.getpid()
+
+    with devmem.Workers(max_growth="90MiB") as workers:
+        assert list(Counter(workers.map(leak, range(8))).values()) == [4, 4]
 
 
 def test_with_no_figure_at_all_the_report_says_what_it_did_not_check(tmp_path):

@@ -172,16 +172,23 @@ def events_made() -> int:
 
 
 def show_to_nvml(
-    *, others_bytes: int = 0, seconds: float = 0.0, in_container: bool = False, mig_instances: int = 0
+    *,
+    others_bytes: int = 0,
+    seconds: float = 0.0,
+    in_container: bool = False,
+    mig_instances: int = 0,
+    wddm: bool = False,
 ) -> None:
     """Make `pynvml` answer for the stand-in's devices. Call it before anything asks NVML, and again at will.
 
     Other programs hold `others_bytes` of each card, and listing the processes takes `seconds`. In a container
     NVML does not know this process by its id. With `mig_instances`, it runs on the last of that many.
+    Under `wddm`, Windows' display driver, NVML lists the process but has no figure for it.
     """
     import pynvml
 
-    _call("set_nvml", (ctypes.c_size_t * 4)(others_bytes, int(seconds * 1e6), in_container, mig_instances))
+    setting = others_bytes, int(seconds * 1e6), in_container, mig_instances, wddm
+    _call("set_nvml", (ctypes.c_size_t * len(setting))(*setting))
     pynvml.nvmlLib = _library
 
 

@@ -11,6 +11,7 @@ enum { SUCCESS, NO_PERMISSION = 4, NOT_FOUND = 6, INSUFFICIENT_SIZE };
 
 #define CONTEXT_BYTES ((size_t)300 << 20)
 #define MIG_SLOTS 7
+#define VALUE_NOT_AVAILABLE (-1ull)
 
 /* `show_to_nvml` in __init__.py describes these. */
 typedef struct {
@@ -18,6 +19,7 @@ typedef struct {
     size_t microseconds;
     size_t in_container;
     size_t mig_instances;
+    size_t wddm;
 } Setting;
 
 static Setting setting;
@@ -133,7 +135,8 @@ int nvmlDeviceGetComputeRunningProcesses_v3(const Card *card, unsigned *count, P
     if (*count > room)
         return INSUFFICIENT_SIZE;
     /* In a container it gives the id that the process has outside. */
+    unsigned pid = getpid() + setting.in_container;
     if (*count > 0)
-        processes[0] = (ProcessInfo){getpid() + setting.in_container, own_bytes(card)};
+        processes[0] = (ProcessInfo){pid, setting.wddm ? VALUE_NOT_AVAILABLE : own_bytes(card)};
     return SUCCESS;
 }

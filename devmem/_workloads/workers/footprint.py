@@ -25,12 +25,12 @@ def _process_bytes() -> int:
 
 
 def _library_bytes() -> int:
-    """What devmem and CuPy's pool hold on devices. It is all there is to see where NVML will not say."""
+    """What devmem and CuPy's pool hold on devices."""
     return books()._in_use()
 
 
 def _read() -> list[int]:
-    return [_process_bytes(), _library_bytes(), all_nvidia_bytes()]
+    return [_process_bytes(), _library_bytes(), *all_nvidia_bytes()]
 
 
 def _read_tidied() -> list[int]:
