@@ -27,6 +27,8 @@ class Wine:
         self.prefix = prefix
         self.drive = prefix / "drive_c"
         self.python_home = self.drive / "Python"
+        # It exists only during a run, or a tool that searches the clone would search the whole machine.
+        self._link_to_root = prefix / "dosdevices" / "z:"
 
     def environ(self):
         return os.environ | {
@@ -46,6 +48,8 @@ class Wine:
         self.prefix.mkdir(parents=True, exist_ok=True)
         quietly = {"env": self.environ(), "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         subprocess.run(["wineserver", "--persistent"], **quietly, check=False)  # It may be running already.
+        if self._link_to_root.parent.exists() and not self._link_to_root.exists():
+            self._link_to_root.symlink_to("/")
         subprocess.run(["wineboot"], **quietly, check=True)
 
     def set_up(self):
@@ -56,6 +60,7 @@ class Wine:
     def stop(self):
         """End the programs that are left, and save the registry."""
         subprocess.run(["wineserver", "--kill"], env=self.environ(), check=False)
+        self._link_to_root.unlink(missing_ok=True)
 
     def _install_python(self):
         conda.create(self.python_home, f"python={PYTHON}", platform="win-64")
