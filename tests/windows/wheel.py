@@ -32,7 +32,7 @@ def cross_build(folder, python_home):
         "CXX": _COMPILER,
         # Microsoft's compiler has none of GCC's extensions to C++17, so here they are errors.
         "CXXFLAGS": f"-O2 -pedantic-errors -DNDEBUG -DMS_WIN64= -I{python_home / 'include'}",
-        "LDCXXSHARED": f"{_COMPILER} -shared -static -s -L{python_home}",
+        "LDCXXSHARED": f"{_COMPILER} -shared -static -s -L{python_home / 'libs'}",
     }
     build = [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "--no-build-isolation", "-w", folder]
     subprocess.run([*build, ROOT], env=os.environ | variables, check=True)
