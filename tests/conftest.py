@@ -76,6 +76,12 @@ def pytest_report_header():
     return f"devmem: CUDA on {'the stand-in' if standin.loaded() else 'a real GPU'}"
 
 
+def pytest_collection_modifyitems(config, items):
+    """Leaves out the tests of a back end that was not chosen, so that they do not count as skipped."""
+    chosen = set(config.getoption("--backend") or RIGS)
+    items[:] = [item for item in items if all(chosen & set(mark.args) for mark in item.iter_markers("only"))]
+
+
 def pytest_collection_finish():
     # Hides the test modules and all that they import from the collector, or each collection would walk them.
     gc.collect()

@@ -51,7 +51,7 @@ def held():
 def resident():
     """The memory of this process. On Windows that is what it has committed, as the working set can shrink."""
     memory = psutil.Process().memory_info()
-    return memory.private if WINDOWS else memory.rss
+    return memory.vms if WINDOWS else memory.rss
 
 
 def eventually(condition):

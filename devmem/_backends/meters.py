@@ -35,8 +35,9 @@ class ResidentMeter:
             import psutil
 
             memory = psutil.Process().memory_info()
-            # Windows' working set has the pages of files, and shrinks whenever the system wants room.
-            return int(memory.private if sys.platform == "win32" else memory.rss)
+            # Windows' working set has the pages of files, and shrinks whenever the system wants room. There
+            # `vms` is the private memory that the process has committed.
+            return int(memory.vms if sys.platform == "win32" else memory.rss)
         # Read directly, as `devmem run` asks a thousand times a second. Pages of files are left out: they
         # are libraries and mapped data, which the system can drop by itself.
         with open("/proc/self/statm", "rb", buffering=0) as file:

@@ -35,7 +35,7 @@ def _command_if_suspect(child: psutil.Process) -> str | None:
         return None
     if _started_by(child):
         return None
-    name = Path(arguments[0]).name.removesuffix(".exe")
+    name = Path(arguments[0]).name.removesuffix(".exe").removesuffix(".EXE")
     is_python = name.startswith(("python", "pypy")) and sum(child.cpu_times()[:2]) >= _STARTED_SECONDS
     if is_python or (name not in _MONITORS and _has_a_driver(child)):
         return command_line([name, *arguments[1:]])
@@ -43,10 +43,10 @@ def _command_if_suspect(child: psutil.Process) -> str | None:
 
 
 def _started_by(launcher: psutil.Process) -> list[psutil.Process]:
-    """The Python that it has started, if it is one of the launchers in a Windows environment's Scripts."""
-    if sys.platform != "win32" or Path(launcher.exe()).parent.name.lower() != "scripts":
+    """The children that it has passed all its arguments to, as a Windows environment's launchers do."""
+    if sys.platform != "win32" or not (arguments := launcher.cmdline()[1:]):
         return []
-    return [each for each in launcher.children() if each.name().lower().startswith("python")]
+    return [each for each in launcher.children() if each.cmdline()[-len(arguments) :] == arguments]
 
 
 def _has_a_driver(process: psutil.Process) -> bool:

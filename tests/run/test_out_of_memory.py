@@ -199,8 +199,7 @@ def test_temporaries_are_told_from_the_operands_that_pyopencl_names(backend, exa
 def test_a_c_librarys_refused_request_has_its_size_its_line_and_its_file(
     backend, examine, tmp_path, is_limited
 ):
-    loader = client.pyopencls_loader()
-    path = client.build(tmp_path / "solver.so", "-O2", loader, f"-Wl,-rpath,{loader.parent}")
+    path = client.build_linked(tmp_path, "solver", "-O2")
     nbytes = 100 * MiB if is_limited else 1 << 40
     _, lines, run = examine(
         f"{UPLOAD[backend]}\nfrom tests.backends.opencl import client\n"
@@ -211,4 +210,4 @@ def test_a_c_librarys_refused_request_has_its_size_its_line_and_its_file(
     assert (found["kind"], found["line"], found["bytes"]) == ("out_of_memory", 3, nbytes) and not run[
         "processes"
     ][0]["error"]
-    assert "solver.so" in lines[0] and ("64.0 MiB limit" if is_limited else "largest buffer") in lines[1]
+    assert path.name in lines[0] and ("64.0 MiB limit" if is_limited else "largest buffer") in lines[1]

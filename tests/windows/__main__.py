@@ -8,12 +8,13 @@ from tests.support import ROOT
 from tests.versions.environments import TOOLS, requirements
 from tests.versions.running import run, versions
 
-from .wheel import cross_build
+from .building import build_client, cross_build
 from .wine import PYTHON, WINE, Wine, download
 
 # pip reads a requirement's conditions for the system that it runs on, so it would leave these out.
 _ONLY_ON_WINDOWS = ["cffi", "colorama", "tzdata"]
 _PACKAGES = [*requirements("opencl", "dask"), *TOOLS, "pytest-xdist", "mypy", "pyclesperanto"]
+_CUDA_ONLY = ["standin", "backends/cuda", "tracking/cuda"]  # The stand-in is for Linux.
 
 
 class Windows:
@@ -28,6 +29,7 @@ class Windows:
         # Neither the working folder nor the front of the path may offer the clone's own devmem.
         self.folder = self.prefix
         self.pytest = [*WINE, self._python, "-m", "pytest", "--import-mode=append", "--backend=opencl"]
+        self.pytest += ["-n2", "--dist=loadgroup", *[f"--ignore={ROOT}/tests/{each}" for each in _CUDA_ONLY]]
 
     def set_up(self):
         stamp, wanted = self.prefix / "made-for.txt", "\n".join([PYTHON, *_PACKAGES])
@@ -44,6 +46,7 @@ class Windows:
             stamp.write_text(wanted)
         wheel = cross_build(self.prefix / "wheel", self.wine.python_home)
         self._install("--force-reinstall", "--no-deps", wheel)
+        build_client(self.prefix / "client.dll", self.wine.drive / "Intel" / "OpenCL.dll")
 
     def _install(self, *arguments):
         self.wine.run(self._python, "-m", "pip", "--isolated", "install", "-q", "--no-index", *arguments)

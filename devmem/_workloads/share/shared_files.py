@@ -92,8 +92,8 @@ def write(array: NDArray[Any], file: IO[bytes]) -> None:
     free = shutil.disk_usage(_folder())
     if free.total and array.nbytes > free.free:  # A tmpfs with no limit gives its size as 0.
         raise _too_little(array.nbytes)
-    available = min(each.available for each in host_memory(with_swap=True))
-    if _folder() == _SHM and array.nbytes > available:
+    available = min(each.available for each in host_memory(with_swap=True)) if _folder() == _SHM else None
+    if available is not None and array.nbytes > available:
         raise OutOfMemoryError(
             f"cannot share {format_bytes(array.nbytes)}: only {format_bytes(available)} of memory is "
             "available for the copy. Save the array with np.save() and share np.load(path, mmap_mode='r'), "
@@ -122,8 +122,9 @@ def _write_chunks(array: NDArray[Any], file: IO[bytes]) -> None:
 
 def _too_little(nbytes: int) -> OutOfMemoryError:
     usage = shutil.disk_usage(_folder())
+    fix = "Give it more shared memory (Docker: --shm-size)" if _folder() == _SHM else "Make room there"
     return OutOfMemoryError(
         f"cannot share {format_bytes(nbytes)}: {_folder()} has {format_bytes(usage.free)} free of "
-        f"{format_bytes(usage.total)}. Give it more shared memory (Docker: --shm-size), or save the array "
-        "with np.save() and share np.load(path, mmap_mode='r'), which needs none."
+        f"{format_bytes(usage.total)}. {fix}, or save the array with np.save() and share "
+        "np.load(path, mmap_mode='r'), which needs none."
     )

@@ -1,11 +1,14 @@
 """Builds and loads client.c."""
 
 import ctypes
+import shutil
 import subprocess
 from pathlib import Path
 
 import psutil
 import pyopencl as cl
+
+from tests.support import ROOT, WINDOWS
 
 FUNCTIONS = {
     "make": 2,
@@ -20,7 +23,8 @@ FUNCTIONS = {
 
 
 def pyopencls_loader():
-    loaded = [each.path for each in psutil.Process().memory_maps() if "libOpenCL" in each.path]
+    name = "\\opencl.dll" if WINDOWS else "/libopencl"
+    loaded = [each.path for each in psutil.Process().memory_maps() if name in each.path.lower()]
     return Path(min(loaded, key=lambda path: not path.startswith(str(Path(cl.__file__).parent))))
 
 
@@ -28,6 +32,14 @@ def build(path, *flags):
     source = Path(__file__).with_name("client.c")
     subprocess.run(["cc", "-shared", "-fPIC", "-pthread", "-o", path, source, *flags], check=True)
     return path
+
+
+def build_linked(folder, name, *flags):
+    """A library that is linked against PyOpenCL's loader."""
+    if WINDOWS:  # `make test-windows` has built it.
+        return Path(shutil.copy(ROOT / "build/windows/client.dll", folder / f"{name}.dll"))
+    loader = pyopencls_loader()
+    return build(folder / f"{name}.so", *flags, loader, f"-Wl,-rpath,{loader.parent}")
 
 
 def load(path, kind=ctypes.CDLL):

@@ -9,7 +9,8 @@ import pyopencl as cl
 import pytest
 
 import devmem
-from tests.support import KiB, held, here, python, run
+from tests.marks import needs
+from tests.support import WINDOWS, KiB, held, here, python, run
 
 from . import client
 
@@ -17,13 +18,12 @@ pytestmark = [pytest.mark.only("opencl"), pytest.mark.usefixtures("backend")]
 
 ONES = np.ones(KiB, np.uint8)
 INVALID_MEM_OBJECT = -38
+LINKING = {"DLL": None} if WINDOWS else {"read-only table": "-Wl,-z,now,-z,relro", "no PLT": "-fno-plt"}
 
 
-@pytest.fixture(scope="module", params=["-Wl,-z,now,-z,relro", "-fno-plt"], ids=["read-only table", "no PLT"])
+@pytest.fixture(scope="module", params=LINKING)
 def path(request, tmp_path_factory):
-    loader = client.pyopencls_loader()
-    target = tmp_path_factory.mktemp("client") / "client.so"
-    return client.build(target, request.param, loader, f"-Wl,-rpath,{loader.parent}")
+    return client.build_linked(tmp_path_factory.mktemp("client"), "client", LINKING[request.param])
 
 
 @pytest.fixture
@@ -76,12 +76,12 @@ def test_a_release_too_many_leaves_the_pool_its_buffer(library):
         assert (buf.get() == 1).all()
 
 
-def test_its_memory_is_tracked_by_the_line_that_called_it(library, queue):
+def test_its_memory_is_tracked_by_the_line_that_called_it(library, queue, path):
     with devmem.install():
         first, line = library.make(queue.context.int_ptr, 2000), here()
         second = library.make_in_a_thread(queue.context.int_ptr)
         sites = {site.live_bytes: f"{site.file}:{site.line}" for site in devmem.snapshot().sites}
-        assert sites[2000].endswith(line) and sites[3000].endswith("client.so:0")
+        assert sites[2000].endswith(line) and sites[3000].endswith(f"{path.name}:0")
         with devmem.no_leaks():  # What was made before the block is no leak of the block's.
             library.drop(library.make(queue.context.int_ptr, 2000))
         with pytest.raises(devmem.LeakError, match=here(1)), devmem.no_leaks():
@@ -110,12 +110,13 @@ def test_opencls_own_functions_are_seen_through_ctypes(queue):
     assert held() == (0, KiB)
     loader.clReleaseMemObject(address)
     assert held() == (0, 0)
-    with pytest.raises(AttributeError, match="undefined symbol: clNothing"):
+    with pytest.raises(AttributeError, match=r"undefined symbol: clNothing|'clNothing' not found"):
         loader.clNothing  # noqa: B018
 
 
 def test_used_on_orders_code_that_looks_the_functions_up_by_itself(rig, queue):
-    dlsym = ctypes.CDLL(None).dlsym  # The C library's own, and not the one that ctypes calls.
+    # The system's own, and not the one that ctypes calls.
+    dlsym = ctypes.WinDLL("kernel32").GetProcAddress if WINDOWS else ctypes.CDLL(None).dlsym
     dlsym.argtypes, dlsym.restype = [ctypes.c_void_p, ctypes.c_char_p], ctypes.c_void_p
     address = dlsym(ctypes.CDLL(str(client.pyopencls_loader()))._handle, b"clEnqueueCopyBuffer")
     unseen_copy = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_size_t] * 9)(address)
@@ -127,12 +128,11 @@ def test_used_on_orders_code_that_looks_the_functions_up_by_itself(rig, queue):
 
 
 def test_a_library_that_was_loaded_earlier_and_binds_lazily_is_seen(tmp_path):
-    loader = client.pyopencls_loader()
-    path = client.build(tmp_path / "lazy.so", "-Wl,-z,lazy", loader, f"-Wl,-rpath,{loader.parent}")
+    path = client.build_linked(tmp_path, "lazy", "-Wl,-z,lazy")
     run(f"""
         import ctypes, os, devmem
         from tests.backends.opencl import client
-        assert ctypes.CDLL(None).dlopen({bytes(path)}, os.RTLD_LAZY)
+        assert os.name == "nt" or ctypes.CDLL(None).dlopen({bytes(path)}, os.RTLD_LAZY)
         library = client.load({str(path)!r})
         with devmem.alloc(100) as buf:
             library.keep(buf.data.int_ptr)
@@ -140,6 +140,7 @@ def test_a_library_that_was_loaded_earlier_and_binds_lazily_is_seen(tmp_path):
     """)
 
 
+@needs("global symbols")
 def test_a_library_with_another_copy_of_the_loader_is_seen(tmp_path):
     copy, path = (
         shutil.copy(client.pyopencls_loader(), tmp_path / "loader.so"),
@@ -184,6 +185,7 @@ def test_a_thread_with_the_gil_may_wait_for_a_librarys_lock(path):
     """)  # fmt: skip
 
 
+@needs("fork")
 def test_a_child_that_is_forked_while_a_thread_is_in_the_observer_ends(path):
     run(SET_UP.format(path=str(path)) + """
         buf = devmem.zeros(64, "u1")
@@ -232,5 +234,5 @@ def test_devmem_run_judges_its_memory(path, tmp_path, loop, status):
         "made = lambda: [library.make(context, 1 << 20) for _ in range(99)]\n" + loop
     )
     result = python("-m", "devmem", "run", "--fail-on-leak", "job.py", cwd=tmp_path)
-    expected = "client.so, kept growing" if status else "no leak found"
+    expected = f"{path.name}, kept growing" if status else "no leak found"
     assert result.returncode == status and expected in result.stderr, result.stderr

@@ -91,15 +91,14 @@ def test_a_librarys_thread_is_put_on_the_line_that_waits_for_it(with_library):
 @pytest.mark.only("opencl")
 @pytest.mark.parametrize("call", ["make(context, 3000)", "make_in_a_thread(context)"])
 def test_a_c_librarys_leak_names_its_file_and_the_scripts_line(backend, examine, tmp_path, call):
-    loader = client.pyopencls_loader()
-    path = client.build(tmp_path / "solver.so", "-O2", loader, f"-Wl,-rpath,{loader.parent}")
+    path = client.build_linked(tmp_path, "solver", "-O2")
     code, lines, run = examine(
         f"{UPLOAD[backend]}; from tests.backends.opencl import client\n"
         f"library, context = client.load({str(path)!r}), q.context.int_ptr\n"
         f"for _ in range(60):\n    library.{call}"
     )
     assert (code, kinds(run), run["findings"][0]["line"]) == (1, ["growth"], 4)
-    assert "solver.so" in lines[0] and "job.py:4" in lines[0] and "solver.so" in lines[2]
+    assert path.name in lines[0] and "job.py:4" in lines[0] and path.name in lines[2]
 
 
 @pytest.mark.only("opencl")

@@ -1,7 +1,6 @@
 """`map_batches`: its results, its batch sizes, and running out of memory."""
 
 import os
-import pty
 import subprocess
 import sys
 import threading
@@ -12,6 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import devmem
+from tests.marks import needs
 from tests.support import KiB, MiB, held, run
 from tests.workloads.batches.test_batches import leftovers
 
@@ -247,7 +247,7 @@ def test_reading_computing_and_writing_overlap(backend):
 
 
 STENCIL = """
-    import resource, sys, h5py, numpy as np, psutil, devmem
+    import numpy as np, psutil, devmem
     SHAPE, KIND = (256, 512, 512), {kind!r}
     plane = np.random.default_rng(0).integers(0, 9, SHAPE[1:]).astype(np.float32)
     def rows(start, stop):
@@ -275,6 +275,7 @@ STENCIL = """
                 - 6 * AT(z, y, x);
         }}''').build().laplace
     if KIND == "h5py":
+        import h5py
         file = h5py.File("data.h5", "w")
         source, out = file.create_dataset("in", SHAPE, "f4"), file.create_dataset("out", SHAPE, "f4")
         for z in range(256):
@@ -338,9 +339,10 @@ devmem.map_batches(lambda batch: time.sleep(SECONDS) or batch, np.ones(6), rows=
 
 
 @pytest.mark.only("opencl")
+@needs("pseudo-terminal that Python can open")
 @pytest.mark.parametrize(("seconds", "is_shown"), [(0.25, True), (0, False)])
 def test_a_long_job_shows_a_bar_on_a_terminal(backend, seconds, is_shown):
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     with open(ours, "rb", 0) as screen, open(theirs, "wb", 0) as terminal:
         subprocess.run(["stty", "rows", "24", "cols", "100"], stdin=terminal, check=True)
         code = f"SECONDS = {seconds}{SLOW_JOB}"

@@ -1,4 +1,4 @@
-"""Builds devmem's wheel for Windows on this machine, with MinGW."""
+"""Builds for Windows on this machine, with MinGW."""
 
 import os
 import subprocess
@@ -40,3 +40,10 @@ def cross_build(folder, python_home):
     tags = [f"--{kind}-tag=cp{_VERSION}" for kind in ("python", "abi")]
     retag = [sys.executable, "-m", "wheel", "tags", "--remove", *tags, *folder.glob("*.whl")]
     return folder / subprocess.check_output(retag, text=True).strip()
+
+
+def build_client(path, loader):
+    """The C library that tests call, as there is no compiler under Wine."""
+    source = ROOT / "tests/backends/opencl/client.c"
+    command = [_COMPILER, "-shared", "-static", "-O2", "-o", path, "-xc", source, "-xnone", loader]
+    subprocess.run(command, check=True)
