@@ -8,15 +8,12 @@ import pickle
 import traceback
 from contextlib import suppress
 from types import CodeType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 
 from ..share.arrays import by_reference
-
-if TYPE_CHECKING:
-    from _typeshed import SupportsWrite
 
 
 class RemoteTraceback(Exception):
@@ -35,13 +32,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def dump(value: object, file: SupportsWrite[bytes]) -> None:
-    Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
-
-
 def dumps(value: object) -> bytes:
     file = io.BytesIO()
-    dump(value, file)
+    Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
     return file.getvalue()
 
 

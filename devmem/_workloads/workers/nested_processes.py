@@ -13,7 +13,7 @@ from multiprocessing.reduction import ForkingPickler
 from types import FunctionType
 from typing import Any
 
-from . import messages
+from . import script_globals
 
 
 def send_code_by_value() -> None:
@@ -32,7 +32,7 @@ def _reduce(pickler: ForkingPickler, value: object) -> Any:
     return _load, (file.getvalue(),)
 
 
-class _Pickler(messages.Pickler):
+class _Pickler(script_globals.Pickler):
     """Also takes the queues and pipes that a function refers to, which only multiprocessing can pickle."""
 
     def __init__(self, file: io.BytesIO, outer: ForkingPickler) -> None:

@@ -10,7 +10,7 @@ import pickle
 import threading
 from typing import Any
 
-from . import messages
+from . import script_globals
 
 _PIECE = 1 << 20
 _MAX_BYTES = 256 << 20
@@ -37,7 +37,7 @@ class WaitingCalls:
     def add(self, task: object) -> WaitingCall:
         call = WaitingCall(self)
         try:
-            messages.dump(task, call)
+            script_globals.Pickler(call, pickle.HIGHEST_PROTOCOL).dump(task)
         except BaseException:
             call.drop()
             raise

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import psutil
 
 from ..._api import context
+from . import script_globals
 from .footprint import Footprint
 from .messages import Failure, dumps
 from .nested_processes import send_code_by_value
@@ -115,6 +116,7 @@ def call(task: bytes, own_device: str | None) -> bytes | Failure:
     try:
         if device is not None and device.startswith("cuda:"):
             _use_card(device)  # For every task, as the last one may have switched.
+        script_globals.start_afresh()
         function, args, kwargs = pickle.loads(task)
         result = function(*args, **kwargs)
         if os.getpid() != worker:

@@ -1,9 +1,11 @@
 """A task can start processes of its own, however its program was started."""
 
+import multiprocessing
 import textwrap
 
 import pytest
 
+from tests.marks import needs
 from tests.support import python, run
 
 pytestmark = pytest.mark.timeout(120)
@@ -26,7 +28,7 @@ def scale(point):
 
 def task():
     results = {}
-    for method in ("fork", "spawn", "forkserver"):
+    for method in multiprocessing.get_all_start_methods():
         with multiprocessing.get_context(method).Pool(1) as pool:
             results[method] = pool.apply_async(scale, [Point(2)]).get(30)
     with ProcessPoolExecutor(1) as executor:
@@ -49,12 +51,32 @@ def test_a_task_runs_the_programs_functions_in_processes_of_its_own(start, tmp_p
         "IPython": ["-m", "IPython", "--quick", "--HistoryManager.enabled=False", "-c", code],
     }
     result = python(*arguments.get(start, ["program.py"]), cwd=tmp_path)
-    assert result.stdout.endswith("the program runs\nfork spawn forkserver executor isolated\n"), (
-        result.stderr
-    )
+    methods = " ".join(multiprocessing.get_all_start_methods())
+    assert result.stdout.endswith(f"the program runs\n{methods} executor isolated\n"), result.stderr
     assert (result.returncode, result.stdout.count("the program runs"), result.stderr) == (0, 1, "")
 
 
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+def test_a_pools_initializer_sets_the_scripts_globals_for_the_pools_tasks(method):
+    run(f"""
+        import multiprocessing, devmem
+        factor, table = 0, {{}}
+        def initialize(value):
+            global factor
+            factor = table["offset"] = value
+        def helper(x):
+            return x * factor + table.get("offset", 0)
+        def task():
+            with multiprocessing.get_context({method!r}).Pool(1, initialize, [10]) as pool:
+                return [pool.apply(lambda x: helper(x), [x]) for x in (1, 2)], factor
+        with devmem.Workers() as workers:
+            assert workers.submit(task).result() == ([20, 30], 0)
+            factor = 3
+            assert workers.submit(helper, 2).result() == 6
+    """)
+
+
+@needs("fork")
 def test_a_tasks_process_does_not_fork_by_default_and_takes_a_closure_over_a_queue():
     run("""
         import multiprocessing, os, devmem
@@ -95,6 +117,7 @@ def test_executors_that_a_task_leaves_open_let_its_worker_exit_by_itself():
     assert (result.stdout, result.stderr) == ("not killed\n[1, 1]\n", "")
 
 
+@needs("fork")
 def test_a_forked_copy_of_a_task_does_not_answer_for_it():
     run("""
         import os, sys, devmem
