@@ -18,7 +18,7 @@ test: $(VENV)/.built $(VENV)/.tools
 test-install: $(VENV)/.tools
 	$(BIN)/python -m pytest tests/install/check_installs.py
 
-# Makes an environment under build/versions for each set of versions, about 8 GB in all. ARGS can name some.
+# Makes an environment under build/versions for each set of versions, about 12 GB in all. ARGS can name some.
 test-versions: $(VENV)/.built
 	$(BIN)/python -m tests.versions $(ARGS)
 

@@ -6,6 +6,13 @@ import sys as _sys
 
 import lazy_loader as _lazy_loader
 
+# A free-threaded Python turns its GIL on to load the compiled core, unless it has been told not to.
+if getattr(_sys.flags, "gil", None) == 0:
+    raise ImportError(
+        "devmem needs the GIL, and this Python was started with PYTHON_GIL=0 or -X gil=0. "
+        "Start it without that, or with PYTHON_GIL=1."
+    )
+
 # Each name of __init__.pyi loads on first use. A program that only allocates then starts quickly, and
 # `devmem run` can be in place before a script has imported NumPy.
 __getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)

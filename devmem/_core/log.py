@@ -26,3 +26,11 @@ gaps: list[str] = []  # What devmem has failed to see. A report lists them, and 
 def note_gap(text: str) -> None:
     if text not in gaps and len(gaps) < _MAX_GAPS:
         gaps.append(text)
+
+
+def note_unguarded(what: str) -> None:
+    """The sanitizer is on, and this memory has no guard bytes. Each kind is logged once."""
+    text = f"the sanitizer cannot guard {what}"
+    if text not in gaps:
+        gaps.append(text)
+        warning("%s, so it will not see a bad write there.", text)

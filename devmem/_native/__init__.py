@@ -9,17 +9,9 @@ Dropping a reference can run Python too. So a function that lets go of an object
 """
 
 import importlib.util
-import sys
 
 if importlib.util.find_spec(f"{__name__}.allocation") is None:
     raise ImportError(
         f"devmem's core is not compiled in {__path__[0]}. If that is a clone and you have installed devmem, "
         "start Python in another folder. To work in the clone, run `pip install -e .` there."
-    )
-
-# A free-threaded Python turns its GIL on to load these modules, unless it has been told not to.
-if getattr(sys.flags, "gil", None) == 0:
-    raise ImportError(
-        "devmem needs the GIL, and this Python was started with PYTHON_GIL=0 or -X gil=0. "
-        "Start it without that, or with PYTHON_GIL=1."
     )

@@ -12,6 +12,7 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
 from .._core.ledger import ledger
+from .._core.log import note_unguarded
 from .._core.pools.host_room import HostShortError
 from .._core.pools.out_of_memory import explain_run_limit
 from .._core.pools.spilling import give_way
@@ -28,6 +29,7 @@ class Request(ABC):
     nbytes: int
     is_default = False  # Whether the program has left the choice of allocator to the library.
     error: type[OutOfMemoryError]  # It is the library's own error too.
+    unguarded_kinds: str  # The memory for which `divert` gives None, in words.
 
     @abstractmethod
     def account(self) -> Account: ...
@@ -48,6 +50,8 @@ def decide(request: Request) -> Any:
     """The memory to use in the library's place, or None if the hook should count the library's own."""
     if ledger.diverts(request.is_default) and (memory := request.divert()) is not None:
         return memory
+    if ledger.sanitizer is not None:
+        note_unguarded(request.unguarded_kinds)
     if ledger.run_limit_for is not None:
         account = request.account()
         _admit(account, request.nbytes, request.error)

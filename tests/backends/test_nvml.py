@@ -86,6 +86,12 @@ def test_a_worker_is_replaced_when_its_driver_leaks(setting):
         assert list(Counter(workers.map(leak, range(8))).values()) == [4, 4]
 
 
+def test_with_no_figure_at_all_a_worker_says_what_max_growth_cannot_see(capfd):
+    with devmem.Workers(max_growth="1GiB") as workers:
+        workers.submit(exec, START.format("in_container=True, mig_instances=2") + "devmem.alloc(8).close()")
+    assert "max_growth cannot see a leak in the driver of cuda:0" in capfd.readouterr().err
+
+
 def test_with_no_figure_at_all_the_report_says_what_it_did_not_check(tmp_path):
     text, _ = report_of(tmp_path, "in_container=True, mig_instances=2", "devmem.alloc(8).close()")
     assert "Untracked memory on cuda:0 was not checked" in text and "MIG" in text

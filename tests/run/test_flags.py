@@ -50,6 +50,18 @@ def test_a_sound_script_passes_the_sanitizer(script):
     assert result.returncode == 0 and "devmem: no leak found" in result.stderr, result.stderr
 
 
+UNGUARDED = {
+    "cuda": "with cupy.cuda.using_allocator(cupy.cuda.malloc_managed): empty(8)",
+    "opencl": "cl.Buffer(queue.context, cl.mem_flags.USE_HOST_PTR, hostbuf=np.ones(8))",
+}
+
+
+def test_memory_that_the_sanitizer_cannot_guard_gets_no_all_clear(backend, script):
+    result, report = script(UNGUARDED[backend], "--sanitize")
+    (unchecked,) = report["run"]["unchecked"]
+    assert result.returncode == 0 and "no leak found" not in result.stderr and "cannot guard" in unchecked
+
+
 GROWING = """
     for step in range(1, 60):
         empty(step * 2**20)

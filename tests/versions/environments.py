@@ -14,7 +14,7 @@ from tests.suites import CONTRACT
 from tests.support import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-TOOLS = ["pytest", "pytest-timeout", "anyio", "attrs", "h5py", "hypothesis", "ipython", "trio"]
+TOOLS = ["pytest", "pytest-timeout", "anyio", "attrs", "hypothesis", "ipython", "trio"]
 # The stand-in needs NVIDIA's headers, and CuPy needs them and NVRTC to compile kernels.
 CUDA_12 = [f"nvidia-cuda-{part}-cu12==12.1.*" for part in ("runtime", "nvcc", "nvrtc")]
 CUDA_13 = [f"nvidia-cuda-{part}==13.0.*" for part in ("runtime", "crt", "nvrtc", "cccl")]
@@ -86,7 +86,7 @@ def ensure_pocl_works(environment):
 
 OLDEST = Environment(
     "oldest",
-    [*lowest(requirements("pocl", "cuda12")), *CUDA_12],
+    [*lowest(requirements("pocl", "cuda12")), *CUDA_12, "h5py"],
     {
         "both back ends": [
             *("tests/standin", "tests/native", "tests/core", "tests/ownership", "tests/backends"),
@@ -123,4 +123,24 @@ PYTORCH = Environment(
     {"CUDA": CUDA_TESTS, "PyTorch": ["--backend=cuda", "tests/backends/pytorch"]},
 )
 
-ENVIRONMENTS = [OLDEST, OLDEST_FOR_CUDA_13, PYTORCH]
+
+def newest(python_version, arguments, *packages):
+    """Another Python, with the newest libraries."""
+    cuda = ["cupy-cuda12x==14.3.0", *[each.partition("==")[0] for each in CUDA_12], "nvidia-ml-py"]
+    return Environment(
+        f"python{python_version}",
+        [*requirements("pocl", "dask"), *cuda, "pytest-xdist", *packages],
+        {"both back ends": ["-n2", "--dist=loadgroup", *arguments]},
+        after_install=ensure_pocl_works,
+        python_version=python_version,
+    )
+
+
+_ALL_BUT_MYPYS = ["--ignore=tests/test_typing.py", "--ignore=tests/test_structure.py"]
+NEWEST = [
+    newest("3.14", _ALL_BUT_MYPYS, "h5py", "pyclesperanto"),
+    newest("3.15", [*_ALL_BUT_MYPYS, "-k", "not h5py and not pyclesperanto"]),  # They have no wheel for it.
+    newest("3.14t", [*CONTRACT, "tests/native", "tests/stress/test_chaos.py", "tests/run/test_faults.py"]),
+]
+
+ENVIRONMENTS = [OLDEST, OLDEST_FOR_CUDA_13, PYTORCH, *NEWEST]

@@ -13,7 +13,7 @@ from .wine import PYTHON, WINE, Wine, download
 
 # pip reads a requirement's conditions for the system that it runs on, so it would leave these out.
 _ONLY_ON_WINDOWS = ["cffi", "colorama", "tzdata"]
-_PACKAGES = [*requirements("opencl", "dask"), *TOOLS, "pytest-xdist", "mypy", "pyclesperanto"]
+_PACKAGES = [*requirements("opencl", "dask"), *TOOLS, "h5py", "pytest-xdist", "mypy", "pyclesperanto"]
 _CUDA_ONLY = ["standin", "backends/cuda", "tracking/cuda"]  # The stand-in is for Linux.
 
 

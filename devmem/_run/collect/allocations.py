@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from ..._backends import pytorch
 from ..._backends.opencl.observer import native as observer
 from ..._core.ledger import ledger
+from ..._core.log import note_gap
 from ..._core.sanitizer.switch import inspect_everything
 from ..._diagnostics.books import books, totals_of, with_readings, with_untracked
 from ..._diagnostics.library_pools import library_pools
@@ -142,6 +143,10 @@ class AllocationRecorder:
         record["allocations"] = ledger.serial - self._first_serial
         record["steps"], record["launches"] = ledger.clock.steps, ledger.clock.launches
         record["tensors"] = [each.as_data() for each in list(self._tensors.values())]
+        if record["tensors"] and ledger.run_limit_for is not None:
+            note_gap("--limit does not count PyTorch's memory")
+        if record["tensors"] and ledger.sanitizer is not None:
+            note_gap("the sanitizer cannot guard PyTorch's tensors")
         record["shortages"] = [
             each | {"count": events.failure_counts.get(line, 1)}
             for line, each in dict(events.shortages).items()

@@ -29,6 +29,7 @@ class CupyRequest(Request):
     """`pool` is the one whose `malloc` the program's `allocator` is, if there is one."""
 
     error = AllocatorOutOfMemoryError
+    unguarded_kinds = "managed memory, or arrays from a custom allocator or made during a graph capture"
 
     def __init__(self, allocator: Callable[[int], Any], pool: MemoryPool | None, nbytes: int) -> None:
         self._allocator, self._pool, self.nbytes = allocator, pool, nbytes

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from ..._core.pools.policy import DevicePool
 
 _IN_HOST_MEMORY = cl.mem_flags.USE_HOST_PTR | cl.mem_flags.ALLOC_HOST_PTR
+_UNGUARDED = "images, SVM, or buffers with USE_HOST_PTR or ALLOC_HOST_PTR"
 _ALLOCATOR = 4  # Its place among the arguments of an array's constructor.
 
 
@@ -38,7 +39,7 @@ class BufferRequest(Request):
     buffer that has the flag for that.
     """
 
-    error = AllocatorOutOfMemoryError
+    error, unguarded_kinds = AllocatorOutOfMemoryError, _UNGUARDED
 
     def __init__(self, account: Account, context: int, nbytes: int, flags: int | None, content: int) -> None:
         self._account, self._context, self._flags, self._content = account, context, flags, content
@@ -56,7 +57,7 @@ class BufferRequest(Request):
 class PoolRequest(Request):
     """One of PyOpenCL's pools has `made` this memory, which the program does not have yet."""
 
-    error = AllocatorOutOfMemoryError
+    error, unguarded_kinds = AllocatorOutOfMemoryError, _UNGUARDED
 
     def __init__(self, account: Account, pool: MemoryPool, made: Any, nbytes: int) -> None:
         self._account, self._pool, self._made, self.nbytes = account, pool, made, nbytes

@@ -7,7 +7,9 @@ import sys
 from contextlib import suppress
 
 from ..._api import trim
-from ..._backends.meters import RESIDENT, all_nvidia_bytes
+from ..._backends.meters import DRM, RESIDENT, all_nvidia_bytes
+from ..._core import log
+from ..._core.ledger import ledger
 from ..._diagnostics.books import books
 from ..share.arrays import evict_shares
 
@@ -30,7 +32,7 @@ def _library_bytes() -> int:
 
 
 def _read() -> list[int]:
-    return [_process_bytes(), _library_bytes(), *all_nvidia_bytes()]
+    return [_process_bytes(), _library_bytes(), *all_nvidia_bytes(), DRM.process_bytes() or 0]
 
 
 def _read_tidied() -> list[int]:
@@ -38,6 +40,14 @@ def _read_tidied() -> list[int]:
     trim()
     evict_shares()
     return _read()
+
+
+def _warn_of_missing_meters() -> None:
+    for account in dict(ledger.accounts).values():
+        if account.meter is not None and (obstacle := account.meter.obstacle()):
+            log.warning(
+                "max_growth cannot see a leak in the driver of %s: %s. Use max_tasks.", account.id, obstacle
+            )
 
 
 class Footprint:
@@ -51,6 +61,7 @@ class Footprint:
         """
         if not self._baseline:
             self._baseline = _read_tidied()
+            _warn_of_missing_meters()
             return not limit
         return self._growth(_read()) >= limit and self._growth(_read_tidied()) >= limit
 

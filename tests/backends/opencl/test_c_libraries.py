@@ -236,3 +236,12 @@ def test_devmem_run_judges_its_memory(path, tmp_path, loop, status):
     result = python("-m", "devmem", "run", "--fail-on-leak", "job.py", cwd=tmp_path)
     expected = f"{path.name}, kept growing" if status else "no leak found"
     assert result.returncode == status and expected in result.stderr, result.stderr
+
+
+def test_the_sanitizer_says_once_that_it_cannot_guard_its_memory(path):
+    result = run(SET_UP.format(path=str(path)) + """
+        with devmem.sanitize():
+            for _ in range(3):
+                library.drop(library.make(context, 64)), devmem.snapshot()
+    """)  # fmt: skip
+    assert result.stderr.count("cannot guard the memory that a C library allocates") == 1

@@ -1,6 +1,7 @@
 """PyTorch on the same card. Values are made on the host, as the stand-in's kernels compute nothing."""
 
 import json
+import re
 import subprocess
 
 import cupy
@@ -240,6 +241,12 @@ def test_devmem_run_names_the_variable_that_keeps_tensors(tmp_path, leaks):
         "`kept`, a local of main()" in each["text"] and "py:5" not in each["text"] for each in findings
     )
     assert "cached by PyTorch" in result.stderr
+
+
+@pytest.mark.parametrize("flag", ["--limit=1GiB", "--sanitize"])
+def test_a_flag_that_cannot_reach_its_tensors_says_so(launch, flag):
+    result = launch("import torch\nx = torch.empty(1 << 20, device='cuda')", flag)
+    assert "no leak found" not in result.stderr and re.search("Not checked: .*PyTorch's", result.stderr)
 
 
 def test_loading_a_model_is_no_leak(tmp_path):

@@ -4,7 +4,6 @@ import errno
 import os
 import shutil
 
-import h5py
 import numpy as np
 import pytest
 
@@ -115,6 +114,8 @@ def test_writing_over_the_source_is_right(path, kind):
 
 
 def test_an_h5py_dataset_may_be_written_over_itself(tmp_path):
+    import h5py
+
     with h5py.File(tmp_path / "data.h5", "w") as file:
         file.create_dataset("x", data=DATA, chunks=(8, 256), compression="gzip")
         assert smoothed(file["x"], out := file["x"]) is out

@@ -5,7 +5,6 @@ import os
 import pickle
 import warnings
 
-import h5py
 import numpy as np
 import pytest
 from numpy.lib import format as npy_format
@@ -94,7 +93,9 @@ def test_paths_as_people_type_them(backend, tmp_path, monkeypatch):
     np.testing.assert_array_equal(next(stream).get(), TABLE)
 
 
-def test_hdf5_datasets(backend, tmp_path):
+def test_h5py_datasets(backend, tmp_path):
+    import h5py
+
     with h5py.File(tmp_path / "a.h5", "w") as file:
         for name in ("plain", "big-endian", "structured", "booleans", "one dimension"):
             check(file.create_dataset(name, data=ARRAYS[name], compression="gzip"), ARRAYS[name])

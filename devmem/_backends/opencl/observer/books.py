@@ -74,6 +74,11 @@ def library_at(path: bytes) -> CallSite:
     return ledger.sites.place(without_installation(os.path.normpath(os.fsdecode(path))))
 
 
+def made_by_a_library() -> None:
+    if ledger.sanitizer is not None:
+        log.note_unguarded("the memory that a C library allocates")
+
+
 def could_not_listen(error: Exception) -> None:
     note_gap(f"a C library's allocation could not be counted ({error!r})")
 

@@ -159,6 +159,8 @@ cdef int _hear(Notice &notice, list calls) except -1:
         pass
     elif notice.kind == MEMORY_MADE:
         _keep(lease, track_external(_account_of(notice), notice.nbytes, 0, calls, -notice.invocation))
+        if calls is not None:
+            _books.made_by_a_library()
     elif notice.kind == CONTEXT_MADE:
         _keep(lease, _context_made(_account_of(notice), <size_t>notice.context, calls))
     elif calls is not None or notice.code == CL_INVALID_BUFFER_SIZE or _is_second_failure(notice.nbytes):
