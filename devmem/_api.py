@@ -68,7 +68,8 @@ def pinned(shape: Shape, dtype: DTypeLike, *, label: str | None = ...) -> HostBu
 def pinned(shape: Shape, dtype: DTypeLike = np.uint8, *, label: str | None = None) -> HostBuffer[Any]:
     """Uninitialised page-locked host memory for the current context, for `set_async` and `get_async`.
 
-    It is pooled. It is owned, and it raises, as with `alloc`.
+    Each context has one pool of it, which no `Pool` owns or limits. Only `trim()` and `release_all()` shrink
+    that, as freeing pinned memory on CUDA waits for the device. It is owned, and it raises, as with `alloc`.
     """
     return registry.context().pinned(shape, dtype, label=label)
 
@@ -78,7 +79,8 @@ def context(device: Any = None) -> Context:
 
     `device` is ``"cuda"``, ``"cuda:1"``, ``"opencl"``, ``"opencl:1"``, a ``cupy.cuda.Device``, or your own
     ``cl.Context`` or ``cl.CommandQueue``, which is adopted. With none it is the current context, else
-    ``DEVMEM_DEVICE``, else CUDA if it has a device, else OpenCL. Raises `NoDeviceError` if none matches.
+    ``DEVMEM_DEVICE``, else the program's own OpenCL context unless it has imported CuPy, else CUDA if it has
+    a device, else OpenCL. Raises `NoDeviceError` if none matches.
     """
     return registry.context(device)
 
@@ -96,6 +98,8 @@ def trim() -> int:
     """Empty every pool's cache and CuPy's and PyTorch's own, and return the device bytes given back.
 
     Open buffers are left alone. CuPy's FFT plans, which it caches by thread, go for the calling thread.
+    It also empties devmem's and CuPy's pinned pools. It waits for the work on what it gives back, on OpenCL
+    for at most a second.
     """
     ledger.check_fork()
     # First, because FFT plans may hold memory from one of our pools.

@@ -24,6 +24,9 @@ def release_all() -> Snapshot:
     Memory under a reachable handle or array is not freed: it is retained, and logged to the ``devmem``
     logger. Adopted contexts and queues stay usable by their owner, and `context()` makes new contexts.
     When all that is done, it raises `CorruptionError` if the sanitizer has found a bad write.
+
+    A call in another thread either completes or raises `ReleasedError`. Old `Context` objects stay closed,
+    and inside ``with Pool():`` allocating raises.
     """
     if ledger.forked or sys.is_finalizing():  # The memory goes with the process.
         return books()

@@ -46,6 +46,9 @@ class Plugin(WorkerPlugin):
     `limit` caps each worker process's default pools, as ``DEVMEM_LIMIT`` does. The plugin also calls
     `devmem.install()`. It owns the worker's device memory: when the worker closes, or the plugin is
     removed or replaced, it calls `devmem.release_all()`. Raises `InvalidSizeError` for a bad `limit`.
+
+    Its name is ``"devmem"``, and it opens no device. Workers that are threads of one process share the limit
+    and are counted once, and the teardown of one releases that whole process's device memory.
     """
 
     name = "devmem"
@@ -89,6 +92,9 @@ def snapshot(client: Client) -> Snapshot:
 
     `peak_bytes` is the sum of their peaks. As with Dask's own calls, await it if the client is
     asynchronous. Raises what ``client.run`` raises for a worker that does not answer.
+
+    `devices` adds up devices of the same id. A function that Dask sends by value, such as one from
+    ``__main__``, may show as ``<dynamic-code>`` with its line and name.
     """
     if not hasattr(client, "run"):
         raise TypeError(f"snapshot() takes a distributed.Client, not a {type(client).__name__}.")

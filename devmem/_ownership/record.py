@@ -25,6 +25,14 @@ class Record:
 
     The record owns the buffers in its fields, at any depth, except in fields annotated `Borrowed`. It also
     owns whatever is in its fields annotated `Owned`.
+
+    Such a field may hold a list or dict. Each item gets one call of `close()`, `release()` or `free()`, or
+    else of ``__exit__``, from each record. A scope that uses the item shares that call with the first record,
+    and a PyOpenCL object gets one in all. In other fields no object's `close()` is called, not even a
+    record's.
+
+    Both marks count in the class's annotations, also as strings. They count on ``self.name: ...`` in a
+    constructor if its source can be read, which it cannot under ``python -c`` or `exec`.
     """
 
     __slots__ = ()
@@ -49,9 +57,9 @@ _COLLECTIONS = (list, tuple, set, frozenset, deque, UserList, KeysView, ValuesVi
 def close(*objects: object) -> None:
     """Close these buffers and pools, and the buffers and `Owned` fields in these objects, at any depth.
 
-    It looks in dataclasses, attrs classes, named tuples, lists, tuples, sets, dicts and records, last field
-    first, and leaves out fields annotated `Borrowed`. One failure does not stop the rest: the first is
-    raised at the end.
+    It looks in dataclasses, attrs classes, named tuples, lists, tuples, sets, deques, dicts and their views,
+    `SimpleNamespace` and records, last field first, and leaves out fields annotated `Borrowed`. One failure
+    does not stop the rest: the first is raised at the end.
     """
     errors: list[Exception] = []
     if any(isinstance(each, (GeneratorType, map, filter)) for each in objects):

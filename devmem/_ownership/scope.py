@@ -213,6 +213,11 @@ def use(obj: object) -> object:
     A context manager is entered, and what it gives is returned. Any other object is returned as it is, and
     later gets a call of `close()`, `release()` or `free()`, whichever of those it has first. Raises
     `TypeError` if it has none, and `RuntimeError` if there is no scope.
+
+    `Scope.keep` hands it on by the returned value. With no outer scope it is then yours to close, or to give
+    to `use` or an `Owned` field, which exits its manager. A manager that gave None, a number, a string,
+    bytes, an enum member or ``()`` always exits with its scope, as unrelated code shares those values. A kept
+    `Pool` stays open, but is no longer current. `release_all()` leaves used objects to their scope.
     """
     entry = current_entry()
     if entry is None:

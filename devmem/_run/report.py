@@ -1,4 +1,4 @@
-"""What a report holds, and reading a saved one. Its JSON is format 1, which `docs/verdicts.md` describes.
+"""What a report holds, and reading a saved one. Its JSON is format 1, which `docs/json.md` describes.
 
 Keys that are not required are missing from the files of earlier versions.
 """

@@ -246,7 +246,10 @@ class Buffer(BufferBase, Generic[T_co]):
         return start * math.prod(rest) * self.dtype.itemsize, (stop - start, *rest)
 
     def fill(self, value: Any) -> None:
-        """Queue a write of `value` to every element. It is cast as by `set`."""
+        """Queue a write of `value` to every element. It is cast as by `set`.
+
+        On CUDA, a dtype of more than 256 bytes may wait for the stream, and is refused during a capture.
+        """
         self._check_open()
         item = as_dtype(value, self.dtype)
         if item.ndim:
@@ -260,6 +263,10 @@ class Buffer(BufferBase, Generic[T_co]):
 
         The copy stays on the device where it can, and the two may overlap. Raises `ValueError` unless the
         shapes and dtypes match.
+
+        It goes through the host between OpenCL contexts or back ends, and for a PyOpenCL array that is not in
+        C order. From a DLPack producer other than CuPy or PyTorch it returns only when the copy is done, as
+        devmem cannot order that producer's next write.
         """
         self._check_open()
         source = other.get() if _cannot_both_fit(self, other) else _as_source(other)

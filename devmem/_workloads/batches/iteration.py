@@ -200,5 +200,9 @@ def batches(source: Source | tuple[Source, ...], rows: int, *, queue: Any = None
     makes it yours. Raises `ValueError` for a file that is not a whole ``.npy`` of plain data and for
     sources of unequal length, and `TypeError` for what is no source. A failed read is raised when its
     batch is asked for.
+
+    Batches arrive in C order and native byte order. A file is read with plain reads. A memory map's pages are
+    dropped once copied, except in mode ``"c"``. Any other source is sliced from another thread. A loop takes
+    over from `next()`, and to stop and resume one, hold ``iter(stream)``.
     """
     return Batches(source, rows, queue)

@@ -205,6 +205,13 @@ def map_batches(
     Without `rows`, the size comes from `available_bytes`. When the device runs out of memory, the batch is
     halved and `function` is called again. Raises `OutOfMemoryError` if one row does not fit, and `ValueError`
     or `TypeError` for a result that does not suit its batch, the earlier results or `out`.
+
+    The first size is a quarter of `available_bytes`, with the overlap. It is at most 32 MiB, or eight times
+    the overlap if that is more, and an eighth of the host's spare memory. Batches do not grow again.
+
+    A tuple of sources gives `function` a tuple. For a source with no rows it is not called, and a new result
+    has the source's shape and dtype. Results are cast to the dtype of `out` as by `Buffer.set`. An array, map
+    or path that overlaps the source other than row for row is a `ValueError`.
     """
     if not callable(function):
         raise TypeError(f"the first argument is the function to call, not a {type(function).__name__}.")

@@ -175,6 +175,11 @@ def share(array: ArrayLike) -> Share[Any]:
     is. The block owns the right to map it: after the block, arrays that exist stay valid until the last
     one goes, and unpickling raises `ReleasedError`. Raises `OutOfMemoryError` if there is too little
     shared memory, and `TypeError` for Python objects or a masked array.
+
+    Any pickler sends the reference, between one user's processes on one machine. The plain array from
+    ``np.asarray(shared)`` goes by reference only through `Workers` and `isolated`. A writable map is copied,
+    and so is one whose file was deleted or replaced. On Linux the copy has no name, so no crash can leave it
+    behind. Elsewhere it is a file in the temporary folder, which Windows deletes however the process ends.
     """
     if isinstance(array, (str, os.PathLike)):
         raise TypeError(f"share() takes an array, not a path. Pass np.load({str(array)!r}, mmap_mode='r').")

@@ -34,6 +34,14 @@ class Workers(Executor):
     It owns its processes until `shutdown()` or the end of its ``with`` block. Ctrl-C there kills them,
     and so does this process's death. A worker's death fails that one future with `WorkerError`.
     Raises `ValueError` for a count below 1, `InvalidSizeError`, and `NoDeviceError`.
+
+    A worker is a fresh interpreter with this one's `sys.path`, `sys.argv`, working folder, environment and
+    options. On CUDA its device is also CuPy's current one, in the task's Python threads and its own `Workers`
+    too. A C library's threads and other child processes start on device 0. A task may use `multiprocessing`,
+    whose default start method there is ``spawn``, and `Workers` up to ten deep.
+
+    If the program ends without `shutdown()`, the submitted calls finish first. Python 3.12.0 to 3.12.2 cannot
+    start a new worker by then.
     """
 
     def __init__(
@@ -55,7 +63,8 @@ class Workers(Executor):
 
         While the calls that wait hold more than 256 MiB of distinct data, this waits for one to start.
         The future raises the task's exception, with the worker's traceback as its cause, or
-        `WorkerError`. Raises `RuntimeError` after `shutdown()`.
+        `WorkerError`. An exception that cannot be pickled arrives as a `RuntimeError` with its text.
+        Raises `RuntimeError` after `shutdown()`.
         """
         if not callable(fn):
             raise TypeError(f"the task must be callable, not a {type(fn).__name__}. Pass fn, not fn(...).")
