@@ -79,7 +79,13 @@ def pytest_report_header():
 def pytest_collection_modifyitems(config, items):
     """Leaves out the tests of a back end that was not chosen, so that they do not count as skipped."""
     chosen = set(config.getoption("--backend") or RIGS)
-    items[:] = [item for item in items if all(chosen & set(mark.args) for mark in item.iter_markers("only"))]
+
+    def can_run(item):
+        if item.get_closest_marker("both_backends"):
+            return chosen == set(RIGS)
+        return not (only := item.get_closest_marker("only")) or chosen & set(only.args)
+
+    items[:] = filter(can_run, items)
 
 
 def pytest_collection_finish():

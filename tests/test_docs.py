@@ -9,7 +9,9 @@ import devmem
 from tests.support import ROOT, python
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-CODE = {page.name: re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M) for page in PAGES}
+CODE = {
+    page.name: re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M) for page in PAGES
+}
 
 
 @pytest.mark.xdist_group("shm")
@@ -24,7 +26,7 @@ def test_the_code_runs(backend, name, tmp_path):
 
 @pytest.mark.only("opencl")
 def test_the_tutorial_goes_as_written(backend, tmp_path):
-    blocks = re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / "docs/tutorial.md").read_text(), re.S | re.M)
+    blocks = re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / "docs/tutorial.md").read_text("utf-8"), re.S | re.M)
     checked = 0
     for (kind, text), (_, following) in itertools.pairwise(blocks):
         if kind == "python":
@@ -37,17 +39,17 @@ def test_the_tutorial_goes_as_written(backend, tmp_path):
 
 
 def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_files_and_headings(page):
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / file if file else page
         assert target.exists() and (not anchor or anchor in anchors(target)), (file, anchor)
 
 
 def test_the_reference_names_everything_public():
-    reference = (ROOT / "docs/api.md").read_text()
+    reference = (ROOT / "docs/api.md").read_text("utf-8")
     assert [name for name in devmem.__all__ if f"`{name}" not in reference] == []

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import lazy_loader
 
+from tests.marks import needs
 from tests.support import ROOT, python, run
 
 SOURCES = [
@@ -141,6 +142,7 @@ def test_the_command_line_starts_without_the_slow_imports():
     """)
 
 
+@needs("fork")
 def test_each_public_name_loads_as_a_programs_first():
     # An order of imports that works from one name can meet a half-loaded module from another.
     run("""

@@ -6,6 +6,8 @@ import pytest
 import devmem
 from tests.support import MiB, run
 
+pytestmark = pytest.mark.both_backends
+
 
 @pytest.mark.only("opencl")
 def test_copy_from_crosses_back_ends(backend):

@@ -8,6 +8,7 @@ import pytest
 
 import devmem
 from devmem._backends import meters
+from tests.marks import needs
 from tests.support import KiB, MiB
 
 # The keys are those of the Linux kernel's Documentation/gpu/drm-usage-stats.rst.
@@ -35,6 +36,7 @@ drm-total-system0:\t300 KiB\ndrm-total-stolen-system0:\t512
     ],
     ids=["amdgpu", "one client twice", "three clients", "integrated", "an old kernel", "no GPU"],
 )
+@needs("DRM")
 def test_the_kernels_figures_are_summed_by_client(tmp_path, descriptors, expected):
     (tmp_path / "fd").mkdir(), (tmp_path / "fdinfo").mkdir()
     for number, (text, file) in enumerate(

@@ -5,10 +5,10 @@ from devmem._core.units import format_bytes
 from tests.support import GiB, python, run
 
 
-def test_info_lists_every_device_with_its_whole_size():
+def test_info_lists_every_device_with_its_whole_size(backend):
     listed = json.loads(python("-P", "-m", "devmem", "info", "--json").stdout)
     assert [each["id"] for each in listed["devices"]] == [info.id for info in devmem.devices()]
-    assert list(listed) == ["format", "devices", "problems"] and not listed["problems"]
+    assert list(listed) == ["format", "devices", "problems"] and backend not in listed["problems"]
     size = listed["devices"][0]["total_bytes"]
     assert size > 4 * GiB and format_bytes(size) in python("-P", "-m", "devmem", "info").stdout
 

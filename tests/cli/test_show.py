@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.support import ROOT, python
+from tests.support import ROOT, WINDOWS, python
 
 LEAK = "import devmem\nkept = [devmem.alloc(1024, label='\\x1b[2J<b>') for _ in range(50)]"
 
@@ -50,8 +50,9 @@ def test_a_bad_file_gets_one_line(tmp_path, content, words):
 
 def test_a_huge_file_or_an_endless_one_is_refused(tmp_path):
     with (tmp_path / "huge.json").open("wb") as file:
-        file.truncate(1 << 40)
-    for name in ("huge.json", "/dev/zero"):
+        file.seek(1 << 30)
+        file.write(b"}")
+    for name in ["huge.json"] if WINDOWS else ["huge.json", "/dev/zero"]:
         result = show(name, cwd=tmp_path)
         assert result.returncode == 2 and "larger than 256.0 MiB" in result.stderr
 

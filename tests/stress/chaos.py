@@ -17,7 +17,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
-import psutil
 
 import devmem
 from devmem._core.ledger import ledger
@@ -25,7 +24,7 @@ from devmem._core.pools import spilling
 from devmem._run.collect.recording import Recording
 from tests import standin
 from tests.rigs import RIGS
-from tests.support import KiB, MiB
+from tests.support import KiB, MiB, resident
 
 SIZES = (0, 8, 512, 4 * KiB, 4 * KiB, 70 * KiB, 300 * KiB, MiB)
 
@@ -264,7 +263,7 @@ def flat(rig, scale):
             buf = devmem.zeros(MiB, np.uint8)
             assert buf.array.get()[0] == 0
             devmem.release_all()
-        return psutil.Process().memory_info().rss
+        return resident()
 
     before = round_(0, 10_000, 20)
     growth = round_(10_000, 100_000 * scale, 20 * scale) - before
@@ -280,7 +279,7 @@ def recorded(rig, scale):
     def round_(count):
         for n in range(count):
             devmem.alloc(64 + n % 999).close()
-        return psutil.Process().memory_info().rss
+        return resident()
 
     before = round_(200_000)
     growth = round_(1_000_000 * scale) - before

@@ -2,11 +2,15 @@
 
 import pytest
 
+from tests.marks import needs
 from tests.support import ROOT, python
 
 WORKLOADS = [
-    *["threads", "releasing", "cancelled", "interrupted", "handlers", "flat", "recorded"],
-    *["spilling_threads", "spilling_interrupted", "spilling_handlers"],
+    *["threads", "releasing", "cancelled", "flat", "recorded", "spilling_threads"],
+    *[
+        pytest.param(name, marks=needs("interval timer that sends a signal"))
+        for name in ("interrupted", "handlers", "spilling_interrupted", "spilling_handlers")
+    ],
 ]
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests import standin
+from tests.marks import needs
 from tests.support import ROOT, python
 
 
@@ -16,6 +17,7 @@ def preload(folder):
     return {"LD_PRELOAD": str(library), "OPENCL_LOADER": str(client.pyopencls_loader())}
 
 
+@needs("LD_PRELOAD")
 def test_any_driver_call_may_fail_without_a_leak_and_the_next_call_works(backend, tmp_path):
     env = {}
     if backend == "opencl":

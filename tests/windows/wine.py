@@ -11,7 +11,7 @@ from tests import conda
 
 PYTHON = "3.12"
 # Its output goes through a pipe, because Python cannot start under Wine if that is a file of the host's.
-WINE = ["bash", "-o", "pipefail", "-c", 'wine "$@" 2>&1 | cat', "wine"]
+WINE = ["bash", "-c", 'wine "$@" > >(cat) 2>&1', "wine"]
 _VENDORS = r"HKLM\SOFTWARE\Khronos\OpenCL\Vendors"
 
 

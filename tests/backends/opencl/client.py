@@ -49,3 +49,11 @@ def load(path, kind=ctypes.CDLL):
         function = getattr(library, name)
         function.argtypes, function.restype = [ctypes.c_ssize_t] * count, ctypes.c_ssize_t
     return library
+
+
+def unseen(name, result, count):
+    """One of OpenCL's functions, found as C code would: by the system's own lookup, and not by ctypes'."""
+    find = ctypes.WinDLL("kernel32").GetProcAddress if WINDOWS else ctypes.CDLL(None).dlsym
+    find.argtypes, find.restype = [ctypes.c_void_p, ctypes.c_char_p], ctypes.c_void_p
+    address = find(ctypes.CDLL(str(pyopencls_loader()))._handle, name.encode())
+    return ctypes.CFUNCTYPE(result, *[ctypes.c_size_t] * count)(address)

@@ -98,8 +98,8 @@ def test_the_programs_device_is_followed_unless_another_is_named(two_devices):
     """)
 
 
+@pytest.mark.both_backends
 def test_a_program_that_has_imported_cupy_gets_cuda():
-    pytest.importorskip("cupy")  # Only the runs on other OpenCL drivers lack it.
     check("""
         import cupy
         context = cl.Context(devices[:1])

@@ -115,11 +115,7 @@ def test_opencls_own_functions_are_seen_through_ctypes(queue):
 
 
 def test_used_on_orders_code_that_looks_the_functions_up_by_itself(rig, queue):
-    # The system's own, and not the one that ctypes calls.
-    dlsym = ctypes.WinDLL("kernel32").GetProcAddress if WINDOWS else ctypes.CDLL(None).dlsym
-    dlsym.argtypes, dlsym.restype = [ctypes.c_void_p, ctypes.c_char_p], ctypes.c_void_p
-    address = dlsym(ctypes.CDLL(str(client.pyopencls_loader()))._handle, b"clEnqueueCopyBuffer")
-    unseen_copy = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_size_t] * 9)(address)
+    unseen_copy = client.unseen("clEnqueueCopyBuffer", ctypes.c_int, 9)
     with devmem.zeros(KiB, np.uint8) as source, devmem.zeros(KiB, np.uint8) as target:
         threading.Timer(0.1, rig.write_late(rig.queue(), source.data, 7, KiB)).start()
         source.used_on(queue), target.used_on(queue)

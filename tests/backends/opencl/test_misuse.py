@@ -94,22 +94,15 @@ def test_a_buffer_that_dies_during_an_exception_leaves_that_exception_alone(queu
     assert devmem.snapshot().external_bytes == 0
 
 
-def unseen(name, result, count):
-    dlsym = ctypes.CDLL(None).dlsym  # The C library's own, and not the one that ctypes calls.
-    dlsym.argtypes, dlsym.restype = [ctypes.c_void_p, ctypes.c_char_p], ctypes.c_void_p
-    address = dlsym(ctypes.CDLL(str(client.pyopencls_loader()))._handle, name.encode())
-    return ctypes.CFUNCTYPE(result, *[ctypes.c_size_t] * count)(address)
-
-
 def test_what_unseen_code_retains_or_makes_is_never_taken_for_freed(queue, store):
     buffer = cl.Buffer(queue.context, RW, 8)
     address = buffer.int_ptr
-    unseen("clRetainMemObject", ctypes.c_int, 1)(address)
+    client.unseen("clRetainMemObject", ctypes.c_int, 1)(address)
     store.set_args(buffer, np.uint64(3))
     buffer.release()
     cl.enqueue_nd_range_kernel(queue, store, (1,), None).wait()
     assert read(queue, cl.Buffer.from_int_ptr(address, retain=False)) == 3
-    create = unseen("clCreateBuffer", ctypes.c_size_t, 5)
+    create = client.unseen("clCreateBuffer", ctypes.c_size_t, 5)
     for value in range(50):  # Most of these get the address of the one before.
         cl.Buffer(queue.context, RW, 8).release()
         theirs = cl.Buffer.from_int_ptr(create(queue.context.int_ptr, RW, 8, 0, 0), retain=False)

@@ -6,6 +6,7 @@ import pytest
 
 import devmem
 from tests.core.pools.test_spilling import is_spilled, push_out
+from tests.marks import needs
 from tests.stress.test_faults import preload
 from tests.support import ROOT, MiB, python, run
 
@@ -136,6 +137,7 @@ with devmem.Pool(limit="1MiB", spill=True):
 
 @pytest.mark.exact_figures
 @pytest.mark.parametrize("program", ["import adjoint_wave", MIXED_SIZES], ids=["the example", "mixed sizes"])
+@needs("LD_PRELOAD")
 def test_by_the_drivers_own_count_the_limit_is_never_passed(backend, program, tmp_path):
     count = "print(ctypes.c_long.in_dll(ctypes.CDLL(os.environ['LD_PRELOAD']), 'most_bytes').value)"
     result = python(

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import devmem
+from tests.marks import needs
 from tests.support import MiB, eventually, held, here, run
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -129,6 +130,7 @@ def test_allocating_goes_on_after_release_all_inside_with():
             assert buf.context is not old and buf.context.device == old.device and buf.get() == 3
 
 
+@needs("fork")
 def test_a_forked_child_raises_at_once_and_exits_cleanly():
     result = run("""
         import os, sys, warnings, numpy as np, devmem, pytest
@@ -158,6 +160,7 @@ def test_a_forked_child_raises_at_once_and_exits_cleanly():
     assert result.stderr == ""
 
 
+@needs("fork")
 def test_a_child_forked_before_any_device_may_use_one():
     run("""
         import os, devmem
