@@ -1,6 +1,7 @@
 """Small helpers that tests share."""
 
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -60,3 +61,23 @@ def eventually(condition):
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.01)
     return condition()
+
+
+# Options for `Popen`, so that `press_ctrl_c` reaches the program and its children, and nothing else.
+OWN_TERMINAL = {"creationflags": subprocess.CREATE_NO_WINDOW} if WINDOWS else {"start_new_session": True}
+_CTRL_C = """
+import ctypes, sys
+kernel = ctypes.WinDLL("kernel32")
+kernel.FreeConsole()
+assert kernel.AttachConsole(int(sys.argv[1]))
+kernel.SetConsoleCtrlHandler(None, True)
+assert kernel.GenerateConsoleCtrlEvent(0, 0)
+"""
+ENDED_BY_CTRL_C = 0xC000013A if WINDOWS else -signal.SIGINT
+
+
+def press_ctrl_c(pid):
+    if WINDOWS:
+        subprocess.run([sys.executable, "-c", _CTRL_C, str(pid)], check=True, **OWN_TERMINAL)
+    else:
+        os.killpg(pid, signal.SIGINT)

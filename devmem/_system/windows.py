@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import functools
+import signal
 import sys
 from ctypes import wintypes
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
 assert sys.platform == "win32"
 
@@ -45,3 +51,21 @@ def end_with_this_process(pid: int) -> None:
 def leave_working_set(address: int, nbytes: int) -> None:
     """Unlocking pages that are not locked does this, though the call then reports an error."""
     _kernel.VirtualUnlock(ctypes.c_void_p(address), ctypes.c_size_t(nbytes))
+
+
+def after_ctrl_c(callback: Callable[[], None]) -> None:
+    """Call `callback` in another thread for each Ctrl-C that will raise `KeyboardInterrupt`.
+
+    On Windows, Ctrl-C does not wake a thread that waits for a lock. The callback can end that wait.
+    """
+
+    @ctypes.WINFUNCTYPE(wintypes.BOOL, wintypes.DWORD)
+    def handler(event: int) -> bool:
+        if event != signal.CTRL_C_EVENT or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+            return False
+        signal.raise_signal(signal.SIGINT)  # First, so that the main thread finds it as soon as it wakes.
+        callback()
+        return True
+
+    _kernel.SetConsoleCtrlHandler(handler, True)
+    atexit.register(_kernel.SetConsoleCtrlHandler, handler, False)  # This also keeps the handler alive.

@@ -4,24 +4,31 @@ import signal
 
 import pytest
 
+from tests.marks import needs
 from tests.run.test_findings import kinds
 from tests.run.test_run import UPLOAD
-from tests.support import MiB
+from tests.support import WINDOWS, MiB
 
 pytestmark = [pytest.mark.only("opencl"), pytest.mark.usefixtures("backend")]
 
 START = UPLOAD["opencl"]
 KERNEL = 'k = cl.Program(q.context, "kernel void k(global int *x, long n) { x[n] = 1; }").build().k'
+CRASH = "ctypes.pythonapi.Py_IncRef(8)"
+CRASHED = {name: -getattr(signal, name, 0) for name in ("SIGSEGV", "SIGABRT", "SIGBUS")}  # The exit codes.
+if WINDOWS:
+    CRASH = "import faulthandler; faulthandler._read_null()"  # There ctypes catches a crash.
+    CRASHED = {"SIGSEGV": 0xC0000005, "SIGABRT": 3}
 
 
 @pytest.mark.parametrize(
     ("statement", "name"),
     [
-        ("import faulthandler; faulthandler.enable(); ctypes.string_at(8)", "SIGSEGV"),
+        (f"import faulthandler; faulthandler.enable(); {CRASH}", "SIGSEGV"),
         ("os.abort()", "SIGABRT"),
-        (
+        pytest.param(
             "f = open('f', 'w+b', 0); f.write(b'x'); m = mmap.mmap(f.fileno(), 1); f.truncate(0); m[0]",
             "SIGBUS",
+            marks=needs("way to shorten a mapped file"),
         ),
         (f"{KERNEL}; k(q, (1,), None, x.data, numpy.int64(1 << 44)).wait()", "SIGSEGV"),
     ],
@@ -31,14 +38,16 @@ def test_a_crash_names_its_signal_and_its_line(examine, statement, name):
     code, lines, run = examine(
         f"{START}\nimport ctypes, mmap, numpy, os\nx = new(64)\ndef größe():\n    {statement}\ngröße()"
     )
-    assert (code, kinds(run), run["findings"][0]["line"]) == (-signal.Signals[name], ["crash"], 5)
+    assert (code, kinds(run), run["findings"][0]["line"]) == (CRASHED[name], ["crash"], 5)
     assert f"{name} at job.py:5 in größe, called from job.py:6" in lines[0] and "--sanitize" in lines[2]
 
 
 def test_a_childs_crash_is_a_finding_too(examine):
     code, lines, run = examine(
         "import multiprocessing, os\ndef work(): os.abort()\n"
-        "child = multiprocessing.get_context('fork').Process(target=work); child.start(); child.join()"
+        "if __name__ == '__main__':\n"
+        "    method = 'spawn' if os.name == 'nt' else 'fork'\n"
+        "    child = multiprocessing.get_context(method).Process(target=work); child.start(); child.join()"
     )
     assert (code, kinds(run)) == (0, ["crash"]) and "in process" in lines[0] and "job.py:2" in lines[0]
 

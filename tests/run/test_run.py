@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.support import MiB, python
+from tests.support import ENDED_BY_CTRL_C, WINDOWS, MiB, python
 
 UPLOAD = {
     "opencl": "import pyopencl as cl, pyopencl.array; own = cl.create_some_context(False); "
@@ -74,8 +74,8 @@ def test_an_unclosed_or_leaked_buffer_fails(backend, launch, code, words):
         ("sys.exit(7)", 7, ""),
         ("sys.exit('gave up')", 1, "gave up"),
         ("devmem.Pool(limit=1).alloc(9)", 1, "OutOfMemoryError"),
-        ("signal.raise_signal(signal.SIGINT)", -signal.SIGINT, "KeyboardInterrupt"),
-        ("signal.raise_signal(signal.SIGTERM)", -signal.SIGTERM, ""),
+        ("signal.raise_signal(signal.SIGINT)", ENDED_BY_CTRL_C, "KeyboardInterrupt"),
+        ("signal.raise_signal(signal.SIGTERM)", 3 if WINDOWS else -signal.SIGTERM, ""),
         ("sys.stderr.close()", 0, ""),
     ],
 )

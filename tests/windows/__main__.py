@@ -14,6 +14,8 @@ from .wine import PYTHON, WINE, Wine, download
 # pip reads a requirement's conditions for the system that it runs on, so it would leave these out.
 _ONLY_ON_WINDOWS = ["cffi", "colorama", "tzdata"]
 _PACKAGES = [*requirements("opencl", "dask"), *TOOLS, "h5py", "pytest-xdist", "mypy", "pyclesperanto"]
+# Dask waits for Windows' clock to stand still, as it does for 1/64 s at a time. Wine's never does.
+_COARSE_CLOCK = "import time; time.time = lambda now=time.time: now() * 64 // 1 / 64\n"
 _CUDA_ONLY = ["standin", "backends/cuda", "tracking/cuda"]  # The stand-in is for Linux.
 
 
@@ -44,6 +46,7 @@ class Windows:
             self._install("--find-links", self.prefix / "packages", *_PACKAGES)
             shutil.rmtree(self.prefix / "packages")
             stamp.write_text(wanted)
+        (self.site_packages / "coarse-clock.pth").write_text(_COARSE_CLOCK)
         wheel = cross_build(self.prefix / "wheel", self.wine.python_home)
         self._install("--force-reinstall", "--no-deps", wheel)
         build_client(self.prefix / "client.dll", self.wine.drive / "Intel" / "OpenCL.dll")

@@ -24,6 +24,7 @@ _PATH = "PYTHONPATH"
 _ASSIGNMENT = re.compile(
     r"""\s*(?:cd\s+[^\s;&]+\s*(?:&&|;)\s*)?(?:export\s+|env\s+)?(?:\w+=[^\s'"`(\\]*\s+)*?PYTHONPATH=(?=\S)"""
 )
+_CMD_ASSIGNMENT = re.compile(r'\s*(?:cd\s[^&]+&&?\s*)?set\s+"?PYTHONPATH=(?=[^\s"&])', re.IGNORECASE)
 
 
 def with_site(path: str | None) -> str:
@@ -102,9 +103,10 @@ def _is_path(name: object) -> bool:
 
 def _command(command: Any, is_for_a_shell: object) -> Any:
     """With our folder put into ``PYTHONPATH=src python job.py``, or the same after ``env`` or ``sh -c``."""
-    if isinstance(command, str) and is_for_a_shell and os.name == "posix":
-        end = found.end() if (found := _ASSIGNMENT.match(command)) else 0
-        return f"{command[:end]}{shlex.quote(SITE)}:{command[end:]}" if end else command
+    if isinstance(command, str) and is_for_a_shell:
+        assignment, site = (_CMD_ASSIGNMENT, SITE) if os.name == "nt" else (_ASSIGNMENT, shlex.quote(SITE))
+        end = found.end() if (found := assignment.match(command)) else 0
+        return f"{command[:end]}{site}{os.pathsep}{command[end:]}" if end else command
     if type(command) in (list, tuple) and len(command) > 2 and all(type(each) is str for each in command[:3]):
         program, first, second, *rest = command
         if os.path.basename(program) == "env" and first.startswith(f"{_PATH}="):

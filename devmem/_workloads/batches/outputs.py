@@ -8,6 +8,7 @@ import mmap
 import os
 import secrets
 import shutil
+import sys
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +21,7 @@ from ..._core.buffers.buffer import Buffer
 from ..._core.buffers.casting import as_bytes, as_dtype
 from ..._core.units import format_bytes
 from ..._native.sites import printable
+from ..._system.files import replace
 from ..memory_maps import evict_around, file_map
 from .aliasing import lies_over
 from .sources import SlicedRows, describe, lock_for
@@ -158,12 +160,24 @@ class FileOutput(Output):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
 
     def open(self) -> None:
+        if sys.platform == "win32" and self._path.exists():
+            self._refuse_if_open()
         try:
             self._file = self._part.open("xb")
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(self._path)) from None
         with suppress(FileNotFoundError):
             shutil.copymode(self._path, self._part)
+
+    def _refuse_if_open(self) -> None:
+        """Windows would refuse only when all the work is done. Renaming it to itself asks the same now."""
+        try:
+            replace(self._path, self._path)
+        except PermissionError:
+            advice = (
+                "Windows replaces no file that is open or mapped. Drop its map, such as an earlier result"
+            )
+            raise PermissionError(errno.EACCES, advice, str(self._path)) from None
 
     def begin(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         assert self._file is not None
@@ -183,10 +197,15 @@ class FileOutput(Output):
     def finish(self) -> np.memmap[Any, Any]:
         assert self._file is not None
         self._file.flush()
-        if self._path.exists():  # Or a power cut could leave neither the old content nor the new.
+        if self._path.is_file():  # Or a power cut could leave neither the old content nor the new.
             os.fsync(self._file.fileno())
         self._file.close()
-        self._part.replace(self._path)
+        try:
+            replace(self._part, self._path)
+        except OSError as error:
+            complete = self._part.rename(self._part.with_suffix(".npy"))
+            error.add_note(f"The result is complete, and is in {printable(str(complete))}.")
+            raise
         dtype, offset, shape = self._layout
         return np.memmap(self._path, dtype, "r", offset, shape)
 

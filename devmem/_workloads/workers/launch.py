@@ -16,6 +16,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import subprocess
 import sys
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import resource_tracker, spawn
@@ -25,7 +26,6 @@ from typing import TYPE_CHECKING, Any
 from ..._system.processes import start_python
 
 if TYPE_CHECKING:
-    import subprocess
     from collections.abc import Callable, Iterator
 
 if sys.platform == "win32":
@@ -58,17 +58,17 @@ def launch(
             if sys.platform == "win32":
                 until_ended.callback(os.close, reader)  # The child copies the handle out of this process.
                 command = _command(parent_pid=os.getpid(), pipe_handle=msvcrt.get_osfhandle(reader))
-                inherited: tuple[int, ...] = ()
+                options: dict[str, Any] = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}  # No Ctrl-C.
             else:
                 until_started.callback(os.close, reader)
                 tracker = resource_tracker.getfd()
                 assert tracker is not None
                 command = _command(tracker_fd=tracker, pipe_handle=reader)
-                inherited = (tracker, reader, theirs.fileno())
+                options: dict[str, Any] = {"pass_fds": (tracker, reader, theirs.fileno())}
                 # The child inherits the mask, so Ctrl-C cannot end it before it has set its handler.
                 # This must follow getfd(), which unblocks the signal when it starts the tracker.
                 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-            process = start_python(command, {**os.environ, **env}, pass_fds=inherited)
+            process = start_python(command, {**os.environ, **env}, **options)
         # If the child has died already, the caller learns of it from the exit code.
         with suppress(OSError), open(writer, "wb", closefd=False) as pipe:
             pipe.write(child_input)

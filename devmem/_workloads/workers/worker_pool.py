@@ -18,6 +18,9 @@ from . import messages, worker_main
 from .waiting_calls import WaitingCall, WaitingCalls
 from .worker_process import WorkerProcess
 
+if sys.platform == "win32":
+    from ..._system.windows import after_ctrl_c
+
 if TYPE_CHECKING:
     from collections.abc import Callable
     from concurrent.futures import Future
@@ -42,6 +45,10 @@ class WorkerPool:
         self._shut_down = False
         self._exit_watch: _ExitWatch | None = None
         _pools[id(self)] = self
+
+    @property
+    def is_busy(self) -> bool:
+        return len(self._free) < len(self._devices)
 
     def submit(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Future[Any]:
         if os.getpid() != self._pid:
@@ -184,6 +191,16 @@ def _kill_remaining() -> None:
     """Calls are still running by now only if Ctrl-C interrupted the wait for them at exit."""
     for pool in live_values(_pools):
         pool.kill()
+
+
+def _kill_busy() -> None:
+    for pool in live_values(_pools):
+        if pool.is_busy:
+            pool.kill()
+
+
+if sys.platform == "win32":  # The main thread may be waiting for a call, and would not notice Ctrl-C.
+    after_ctrl_c(_kill_busy)
 
 
 class _ExitWatch:

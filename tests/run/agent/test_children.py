@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.marks import needs
 from tests.run.test_findings import kinds
 
 pytestmark = [pytest.mark.only("opencl"), pytest.mark.usefixtures("backend")]
@@ -24,11 +25,13 @@ def test_a_child_with_its_own_path_is_followed_and_reported_once(parent):
     code, lines, run = parent("""
 def check(output): assert output.split() == [os.path.abspath("src").encode()], output
 check(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": "src"}))
-check(subprocess.check_output(command, env={"PYTHONPATH": "src", "PATH": os.environ["PATH"]}))
-check(subprocess.check_output(f"A=1 PYTHONPATH=src {sys.executable} leak.py", shell=True))
+needed = {name: os.environ[name] for name in ("PATH", "SYSTEMROOT", "USERPROFILE") if name in os.environ}
+check(subprocess.check_output(command, env={"PYTHONPATH": "src", **needed}))
+setting = "set PYTHONPATH=src&&" if os.name == "nt" else "A=1 PYTHONPATH=src"
+check(subprocess.check_output(f"{setting} {sys.executable} leak.py", shell=True))
 os.environ["PYTHONPATH"] = "src"
 assert os.system(" ".join(command)) == 0 and os.environ["PYTHONPATH"] == "src"
-assert subprocess.check_output(["/usr/bin/env"], env={}) == b""
+assert os.name == "nt" or subprocess.check_output(["/usr/bin/env"], env={}) == b""
 """)
     assert (code, kinds(run), run["allocations"], run["unchecked"]) == (1, ["growth"], 400, [])
     assert not run["processes"][0]["error"] and lines[3].count("in process") == 3
@@ -38,7 +41,7 @@ def test_a_child_that_cannot_be_followed_is_named(parent):
     code, lines, run = parent(
         "import devmem; devmem.alloc(1).close()\n"
         "subprocess.run([sys.executable, '-I', 'leak.py'], check=True)\n"
-        "subprocess.run(['sleep', '0.2'])"
+        "subprocess.run('cmd /c dir' if os.name == 'nt' else ['sleep', '0.2'])"
     )
     assert code == 0 and "incomplete" in lines[0] and "no leak found" not in "".join(lines)
     assert len(run["unchecked"]) == 1 and "could not follow" in lines[1] and "-I leak.py" in lines[1]
@@ -58,11 +61,17 @@ if __name__ == "__main__":
 @pytest.mark.parametrize(
     "ending",
     [
-        "with multiprocessing.get_context('spawn').Pool(1) as pool: pool.map(work, [0])",
-        "done = multiprocessing.Event()\n"
-        "    def wait(): work(0), done.set(), signal.pause()\n"
-        "    child = multiprocessing.get_context('fork').Process(target=wait)\n"
-        "    child.start(); done.wait(); child.terminate(); child.join(); assert child.exitcode == -15",
+        pytest.param(
+            "with multiprocessing.get_context('spawn').Pool(1) as pool: pool.map(work, [0])",
+            marks=needs("way to run code in a process that is terminated"),
+        ),
+        pytest.param(
+            "done = multiprocessing.get_context('fork').Event()\n"
+            "    def wait(): work(0), done.set(), signal.pause()\n"
+            "    child = multiprocessing.get_context('fork').Process(target=wait)\n"
+            "    child.start(); done.wait(); child.terminate(); child.join(); assert child.exitcode == -15",
+            marks=needs("fork"),
+        ),
         "work(0); os._exit(0)",
     ],
     ids=["a pool's with", "an idle worker", "os._exit"],
@@ -75,5 +84,5 @@ def test_guard_bytes_are_read_before_a_sudden_end(examine, ending):
 
 
 def test_guard_bytes_that_were_never_read_are_named(examine):
-    _, lines, run = examine(OVERRUN + "work(0); os.kill(os.getpid(), signal.SIGKILL)", flags=["--sanitize"])
+    _, lines, run = examine(OVERRUN + "work(0); os.kill(os.getpid(), 9)", flags=["--sanitize"])
     assert kinds(run) == [] and "incomplete" in lines[0] and "guard bytes were never read" in lines[1]

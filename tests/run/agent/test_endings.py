@@ -1,6 +1,7 @@
 """There is a report however the program ends, and the program cannot tell that it is watched."""
 
 import json
+import multiprocessing
 import os
 import re
 import signal
@@ -12,8 +13,10 @@ import zipapp
 import psutil
 import pytest
 
+from tests.marks import needs
+from tests.run.test_faults import CRASH, CRASHED
 from tests.run.test_run import UPLOAD
-from tests.support import eventually, python
+from tests.support import OWN_TERMINAL, WINDOWS, eventually, press_ctrl_c, python
 
 pytestmark = [pytest.mark.only("opencl"), pytest.mark.usefixtures("backend")]
 
@@ -29,7 +32,7 @@ def start(tmp_path):
         (tmp_path / "job.py").write_text(code)
         command = [sys.executable, "-m", "devmem", "run", "--json", "out.json", *flags, "job.py"]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        started.append(subprocess.Popen(command, cwd=tmp_path, text=True, start_new_session=True, **pipes))
+        started.append(subprocess.Popen(command, cwd=tmp_path, text=True, **OWN_TERMINAL, **pipes))
         return started[-1], int(started[-1].stdout.readline())
 
     yield start
@@ -41,9 +44,9 @@ def start(tmp_path):
 @pytest.mark.parametrize(
     ("ending", "code", "name"),
     [
-        ("os.kill(os.getpid(), 9)", -9, "SIGKILL"),
-        ("ctypes.string_at(0)", -11, "SIGSEGV"),
-        ("os.kill(os.getpid(), 1)", -1, "SIGHUP"),
+        ("os.kill(os.getpid(), 9)", *((9, None) if WINDOWS else (-9, "SIGKILL"))),
+        (CRASH, CRASHED["SIGSEGV"], "SIGSEGV"),
+        pytest.param("os.kill(os.getpid(), 1)", -1, "SIGHUP", marks=needs("signals")),
         ("os._exit(3)", 3, None),
     ],
 )
@@ -54,28 +57,30 @@ def test_a_sudden_end_still_gives_the_finding_and_the_status(examine, ending, co
     )
 
 
-@pytest.mark.parametrize("send", [os.kill, os.killpg])
+@needs("signals")
+@pytest.mark.parametrize("send", ["kill", "killpg"])
 def test_sigterm_during_a_wait_in_the_driver_ends_it_with_a_report(start, send):
     process, _ = start(
         f"{LEAK}import os\nleak()\ncl.enqueue_marker(q, wait_for=[cl.UserEvent(q.context)])\n"
         "print(os.getpid(), flush=True)\nq.finish()"
     )
-    send(process.pid, signal.SIGTERM)
+    getattr(os, send)(process.pid, signal.SIGTERM)
     _, report = process.communicate(timeout=20)
     assert process.returncode == -signal.SIGTERM and "kept growing" in report and "SIGTERM" in report
 
 
-@pytest.mark.parametrize("send", [os.kill, os.killpg])
-def test_ctrl_c_reaches_the_program_exactly_once(start, send):
+@pytest.mark.parametrize("is_typed", [True, pytest.param(False, marks=needs("signals"))])
+def test_ctrl_c_reaches_the_program_exactly_once(start, is_typed):
     process, _ = start(
         "import os, signal, time\nseen = []\nsignal.signal(2, lambda *_: seen.append(2))\n"
         "print(os.getpid(), flush=True)\nwhile not seen: time.sleep(0.01)\ntime.sleep(0.5)\nprint(seen)"
     )
-    send(process.pid, signal.SIGINT)
+    press_ctrl_c(process.pid) if is_typed else process.send_signal(signal.SIGINT)
     assert process.communicate(timeout=20)[0] == "[2]\n" and process.returncode == 0
 
 
-@pytest.mark.parametrize("send", [os.kill, os.killpg])
+@needs("signals")
+@pytest.mark.parametrize("send", ["kill", "killpg"])
 def test_every_signal_that_the_program_handles_reaches_it(start, send):
     numbers = [signal.SIGALRM, signal.SIGXCPU, signal.SIGVTALRM, signal.SIGWINCH, signal.SIGRTMIN + 2]
     process, _ = start(
@@ -84,11 +89,12 @@ def test_every_signal_that_the_program_handles_reaches_it(start, send):
         "while len(seen) < 5: time.sleep(0.01)\ntime.sleep(0.2)\nprint(*sorted(seen))"
     )
     for number in numbers:
-        send(process.pid, number)
+        getattr(os, send)(process.pid, number)
     assert process.communicate(timeout=20)[0].split() == [str(int(each)) for each in sorted(numbers)]
     assert process.returncode == 0
 
 
+@needs("signals")
 def test_a_signal_that_lands_on_another_thread_is_passed_on(start):
     process, _ = start("import os, time\nprint(os.getpid(), flush=True)\ntime.sleep(60)")
     eventually(lambda: psutil.Process(process.pid).num_threads() > 1)
@@ -99,6 +105,7 @@ def test_a_signal_that_lands_on_another_thread_is_passed_on(start):
     assert process.returncode == -signal.SIGTERM
 
 
+@needs("signals")
 def test_a_signal_to_the_group_and_one_to_the_command_each_arrive_once(start):
     process, _ = start(
         "import os, signal, time\nseen = []\nfor n in (1, 2): signal.signal(n, lambda n, _: seen.append(n))\n"
@@ -158,7 +165,7 @@ def test_the_json_is_current_while_it_runs_and_killing_devmem_kills_the_program(
 CHILDREN = {
     **{
         method: f"p = multiprocessing.get_context({method!r}).Process(target=work); p.start(); p.join()"
-        for method in ("spawn", "fork", "forkserver")
+        for method in multiprocessing.get_all_start_methods()
     },
     "pool": "multiprocessing.get_context('spawn').Pool(1).apply(work)",
     "subprocess": "subprocess.run([sys.executable, '-c', 'import job; job.work()'], check=True)",

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import devmem
-from tests.support import run
+from tests.marks import needs
+from tests.support import WINDOWS, run
 from tests.workloads.batches.test_batches import leftovers
 from tests.workloads.batches.test_mapping import DATA, NOTHING, on_device, smooth
 
@@ -43,6 +44,7 @@ def test_a_path_appears_only_when_it_is_complete_and_gives_a_read_only_map(tmp_p
     assert (tmp_path / "ré sult.NPY").stat().st_mode == (tmp_path / "plain.npy").stat().st_mode
 
 
+@needs("permission bits")
 def test_an_older_file_keeps_its_permissions_and_a_link_to_it_stays_a_link(path):
     path.chmod(0o640)
     (link := path.with_name("link.npy")).symlink_to(path)
@@ -66,6 +68,7 @@ def test_an_error_or_ctrl_c_leaves_an_older_file_whole(backend, path, error):
 
 
 @pytest.mark.parametrize("rows", [1, 1000])
+@needs("limit on a file's size")
 def test_a_write_that_fails_leaves_an_older_file_whole(path, rows):
     """The limit on a file's size starts half way, as a disk may fill up. Large writes are in a thread."""
     code = f"""
@@ -109,8 +112,24 @@ IN_PLACE = {
 
 @pytest.mark.parametrize("kind", IN_PLACE)
 def test_writing_over_the_source_is_right(path, kind):
-    np.testing.assert_array_equal(smoothed(*IN_PLACE[kind](path)), SMOOTH)
-    np.testing.assert_array_equal(np.load(path), SMOOTH)
+    if WINDOWS and kind == "map onto path":
+        with pytest.raises(PermissionError, match="open or mapped"):
+            devmem.map_batches(pytest.fail, *IN_PLACE[kind](path))
+        assert (np.load(path) == DATA).all() and os.listdir(path.parent) == [path.name]
+    else:
+        np.testing.assert_array_equal(smoothed(*IN_PLACE[kind](path)), SMOOTH)
+        np.testing.assert_array_equal(np.load(path), SMOOTH)
+
+
+def test_a_result_that_cannot_take_its_name_is_not_lost(tmp_path):
+    def function(batch):
+        (tmp_path / "out.npy").mkdir(exist_ok=True)
+        return batch
+
+    with pytest.raises(OSError) as raised:
+        devmem.map_batches(function, DATA, tmp_path / "out.npy")
+    (kept,) = tmp_path.glob(".devmem-*.npy")
+    assert kept.name in raised.value.__notes__[0] and (np.load(kept) == DATA).all()
 
 
 def test_an_h5py_dataset_may_be_written_over_itself(tmp_path):
@@ -173,16 +192,21 @@ def test_an_out_that_would_change_the_result_is_refused(out, error, words):
 
 
 def test_a_bad_out_is_refused_before_any_work(tmp_path):
-    os.mkfifo(tmp_path / "pipe.npy")
     for out, error, words in [
         (np.zeros((39, 256)), ValueError, r"\(39, 256\), and the source has 40 rows"),
         (np.broadcast_to(0, (40, 256)), ValueError, "read-only"),
         (3, TypeError, "not a int"),
         (tmp_path, ValueError, "it is a folder"),
-        (tmp_path / "pipe.npy", ValueError, "not a regular file"),
         (tmp_path / "out.h5", ValueError, "pass its dataset"),
-        (tmp_path / "missing" / "out.npy", FileNotFoundError, r"missing/out\.npy"),
+        (tmp_path / "missing" / "out.npy", FileNotFoundError, r"missing[/\\]+out\.npy"),
     ]:
         with pytest.raises(error, match=words):
             devmem.map_batches(pytest.fail, DATA, out)
-    assert os.listdir(tmp_path) == ["pipe.npy"]
+    assert not os.listdir(tmp_path)
+
+
+@needs("pipes among its files")
+def test_a_pipe_is_not_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe.npy")
+    with pytest.raises(ValueError, match="not a regular file"):
+        devmem.map_batches(pytest.fail, DATA, tmp_path / "pipe.npy")

@@ -196,13 +196,11 @@ def stream_sparse_file(tmp_path, rows, source, fortran=False):
         mapped[row, ::289] = row + 1
     del mapped
     code = f"""
-        import numpy as np, devmem
-        def status(name):
-            with open("/proc/self/status") as lines:
-                return next(int(line.split()[1]) << 10 for line in lines if line.startswith(name))
+        import numpy as np, psutil, devmem
+        sizes, process = [], psutil.Process()
         path, marked, seen = {str(path)!r}, {marked}, 0
         devmem.context()
-        before = status("VmRSS")
+        before = process.memory_info().rss
         for batch in devmem.batches({source}, 1024):
             for row in [row for row in marked if seen <= row < seen + batch.shape[0]]:
                 expected = np.zeros({columns})
@@ -210,8 +208,9 @@ def stream_sparse_file(tmp_path, rows, source, fortran=False):
                 assert (batch.get(start=row - seen, stop=row - seen + 1) == expected).all(), row
                 marked.remove(row)
             seen += batch.shape[0]
+            sizes.append(process.memory_info().rss)
         assert seen == {rows} and not marked
-        print(status("VmHWM") - before)
+        print(max(sizes) - before)
     """
     try:
         return int(run(code, env={"DEVMEM_LIMIT": "256MiB"}, timeout=300).stdout)

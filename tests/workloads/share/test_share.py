@@ -4,6 +4,8 @@ import os
 import pickle
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -11,7 +13,8 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import devmem
-from tests.support import GiB, MiB, here, python, run
+from tests.marks import needs
+from tests.support import WINDOWS, GiB, MiB, here, python, run
 
 # Some of these measure all of /dev/shm. Every test that shares much data must be in their group.
 pytestmark = [pytest.mark.timeout(120), pytest.mark.xdist_group("shm")]
@@ -34,6 +37,8 @@ def workers():
 
 
 def shm_used():
+    if WINDOWS:
+        return sum(each.stat().st_size for each in Path(tempfile.gettempdir()).glob("devmem-share-*"))
     return psutil.disk_usage("/dev/shm").used
 
 
@@ -75,7 +80,8 @@ def test_views_are_pickled_by_reference(workers, view):
 
 def test_plain_views_and_closures_reach_workers_by_reference(workers):
     def maps_a_share(array):
-        files = [each.path for each in psutil.Process().memory_maps() if "/dev/shm/#" in each.path]
+        name = "devmem-share-" if os.name == "nt" else "/dev/shm/#"
+        files = [each.path for each in psutil.Process().memory_maps() if name in each.path]
         return bool(files), float(array.sum())
 
     with devmem.share(DATA) as shared:
@@ -118,7 +124,7 @@ def test_the_memory_goes_with_the_last_view():
 def test_workers_add_no_private_copy_of_a_gibibyte():
     def read(array):
         total, memory = int(array.sum()), psutil.Process().memory_info()
-        return total, memory.rss - memory.shared
+        return total, memory.vms if os.name == "nt" else memory.rss - memory.shared
 
     count = GiB // 8
     with devmem.share(np.ones(count, np.int64)) as shared, devmem.Workers(2) as pool:
@@ -135,7 +141,8 @@ def test_a_read_only_map_is_shared_as_it_is(workers, tmp_path, view):
 
     with devmem.share(view(np.load(path, mmap_mode="r"))) as shared:
         found, mapped = workers.submit(read, shared).result()
-        path.unlink()
+        if not WINDOWS:  # It deletes no file that is mapped.
+            path.unlink()
         np.testing.assert_array_equal(workers.submit(np.array, shared).result(), view(DATA))
     np.testing.assert_array_equal(found, view(DATA))
     assert str(path) in mapped
@@ -143,10 +150,16 @@ def test_a_read_only_map_is_shared_as_it_is(workers, tmp_path, view):
 
 def test_a_map_that_no_longer_matches_its_file_is_copied(workers, tmp_path):
     np.save(path := tmp_path / "a.npy", DATA)
-    replaced, changed = np.load(path, mmap_mode="r"), np.load(path, mmap_mode="c")
+    changed = np.load(path, mmap_mode="c")
     changed += 2
     with devmem.share(changed) as shared:
         assert workers.submit(np.sum, shared).result() == (DATA + 2).sum()
+
+
+@needs("way to replace a mapped file")
+def test_a_map_whose_file_was_replaced_is_copied(workers, tmp_path):
+    np.save(path := tmp_path / "a.npy", DATA)
+    replaced = np.load(path, mmap_mode="r")
     path.unlink()
     np.save(path, DATA + 1)
     with devmem.share(replaced) as shared:
@@ -167,6 +180,7 @@ def test_what_cannot_be_shared_is_refused(given):
         devmem.share(given)
 
 
+@needs("/dev/shm")
 def test_dockers_64_mb_is_a_clear_error():
     mount = "mount -t tmpfs -o size=64m tmpfs /dev/shm"
     if subprocess.run(f"unshare -rm {mount}", shell=True, capture_output=True, check=False).returncode:
@@ -186,6 +200,7 @@ def test_dockers_64_mb_is_a_clear_error():
     assert result.stdout.endswith(f"{50 * MiB}\n")
 
 
+@needs("limit on a file's size")
 def test_a_write_that_fails_half_way_is_the_same_error():
     run("""
         import resource, numpy as np, pytest, devmem
@@ -196,8 +211,9 @@ def test_a_write_that_fails_half_way_is_the_same_error():
 
 
 def test_a_killed_owner_leaves_nothing():
-    names, before = set(os.listdir("/dev/shm")), shm_used()
+    folder = tempfile.gettempdir() if WINDOWS else "/dev/shm"
+    names, before = set(os.listdir(folder)), shm_used()
     code = "import os, numpy as np, devmem\nwith devmem.share(np.ones(1 << 24)): os.kill(os.getpid(), 9)"
-    assert python("-c", code).returncode == -9
-    assert not [name for name in set(os.listdir("/dev/shm")) - names if not name.startswith("sem.")]
+    assert python("-c", code).returncode == (9 if WINDOWS else -9)
+    assert not [name for name in set(os.listdir(folder)) - names if name.startswith("devmem-share-")]
     assert shm_used() - before < 4 * MiB

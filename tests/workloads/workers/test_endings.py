@@ -11,14 +11,16 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from tests.support import python
+from tests.marks import needs
+from tests.support import ENDED_BY_CTRL_C, OWN_TERMINAL, WINDOWS, press_ctrl_c, python
 
 STUCK = """
 import ctypes, os, devmem
 def stuck(_=None):
     os.write(1, b"%d\\n" % os.getpid())
+    sleep = ctypes.PyDLL("kernel32").Sleep if os.name == "nt" else ctypes.PyDLL(None).sleep
     while True:
-        ctypes.PyDLL(None).sleep(100)  # With the GIL held, as in a driver that hangs.
+        sleep(100_000)  # With the GIL held, as in a driver that hangs.
 """
 
 pytestmark = pytest.mark.timeout(120)
@@ -28,12 +30,16 @@ pytestmark = pytest.mark.timeout(120)
 def started(code):
     command = [sys.executable, "-c", STUCK + textwrap.dedent(code)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, **pipes, start_new_session=True) as parent:
+    with subprocess.Popen(command, **pipes, **OWN_TERMINAL) as parent:
         try:
             yield parent
         finally:
             with suppress(ProcessLookupError):
-                os.killpg(parent.pid, signal.SIGKILL)
+                parent.kill() if WINDOWS else os.killpg(parent.pid, signal.SIGKILL)
+
+
+def interrupt_only_the_parent(pid):
+    os.kill(pid, signal.SIGINT)
 
 
 def assert_ends(pid):
@@ -47,31 +53,34 @@ def assert_ends(pid):
 @pytest.mark.parametrize(
     ("code", "send"),
     [
-        ("with devmem.Workers() as pool: list(pool.map(stuck, range(9)))", os.killpg),
-        ("with devmem.Workers() as pool: pool.submit(stuck), pool.submit(stuck)", os.killpg),
-        ("pool = devmem.Workers(); pool.submit(stuck); pool.submit(stuck).result()", os.killpg),
-        ("devmem.isolated(stuck)", os.kill),
-        ("pool = devmem.Workers(); f = pool.submit(stuck); pool.shutdown(wait=False); f.result()", os.killpg),
+        ("with devmem.Workers() as pool: list(pool.map(stuck, range(9)))", press_ctrl_c),
+        ("with devmem.Workers() as pool: pool.submit(stuck), pool.submit(stuck)", press_ctrl_c),
+        ("pool = devmem.Workers(); pool.submit(stuck); pool.submit(stuck).result()", press_ctrl_c),
+        pytest.param("devmem.isolated(stuck)", interrupt_only_the_parent, marks=needs("signals")),
+        (
+            "pool = devmem.Workers(); f = pool.submit(stuck); pool.shutdown(wait=False); f.result()",
+            press_ctrl_c,
+        ),
         (
             "import concurrent.futures as f; f.ThreadPoolExecutor().submit(devmem.isolated, stuck).result()",
-            os.killpg,
+            press_ctrl_c,
         ),
     ],
 )
 def test_ctrl_c_ends_the_workers_with_one_traceback(code, send):
     with started(code) as parent:
         worker = int(parent.stdout.readline())
-        send(parent.pid, signal.SIGINT)
+        send(parent.pid)
         _, errors = parent.communicate(timeout=30)
         assert_ends(worker)
-    assert parent.returncode == -signal.SIGINT
+    assert parent.returncode == ENDED_BY_CTRL_C
     assert errors.count("Traceback") == 1 and errors.endswith("KeyboardInterrupt\n")
 
 
 def test_ctrl_c_ends_the_wait_for_calls_at_exit():
     with started("pool = devmem.Workers(); pool.submit(stuck); pool.submit(stuck)") as parent:
         worker = int(parent.stdout.readline())
-        os.killpg(parent.pid, signal.SIGINT)
+        press_ctrl_c(parent.pid)
         output, _ = parent.communicate(timeout=30)
         assert_ends(worker)
     assert output == ""  # The second call never ran.
@@ -95,7 +104,7 @@ def test_ctrl_c_that_the_program_handles_does_not_harm_the_workers():
         with devmem.Workers() as pool:
             future = pool.submit(time.sleep, 0.2)
             while not future.done():  # From before the worker starts until its call returns.
-                os.killpg(0, signal.SIGINT)
+                os.kill(0, signal.CTRL_C_EVENT if os.name == "nt" else signal.SIGINT)
                 time.sleep(0.01)
         print(future.result())
     """

@@ -2,9 +2,11 @@
 
 import concurrent.futures
 import ctypes
+import faulthandler
 import mmap
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -14,6 +16,7 @@ import psutil
 import pytest
 
 import devmem
+from tests.marks import needs
 from tests.support import MiB, python, run
 
 pytestmark = pytest.mark.timeout(120)
@@ -29,7 +32,7 @@ def leaking(nbytes):
     """A task that leaks below Python. As a closure, it spares the worker importing this module."""
 
     def task(index):
-        libc = ctypes.CDLL(None)
+        libc = ctypes.CDLL("ucrtbase" if os.name == "nt" else None)
         libc.malloc.restype = ctypes.c_void_p
         ctypes.memset(libc.malloc(nbytes), 1, nbytes)
         return index, os.getpid(), psutil.Process().memory_info().rss
@@ -113,8 +116,8 @@ def test_max_tasks_counts_failed_calls_too():
 @pytest.mark.parametrize(
     ("die", "words"),
     [
-        (lambda: ctypes.string_at(0), "SIGSEGV"),
-        (lambda: os.kill(os.getpid(), signal.SIGKILL), "SIGKILL"),
+        (lambda: faulthandler._read_null(), "SIGSEGV"),  # On Windows, ctypes would catch it.
+        pytest.param(lambda: os.kill(os.getpid(), signal.SIGKILL), "SIGKILL", marks=needs("signals")),
         (lambda: os._exit(7), "code 7"),
     ],
 )
@@ -158,12 +161,14 @@ def assert_its_death_is_noticed(task, tmp_path):
 
 def test_a_death_is_noticed_while_the_workers_child_holds_its_pipes(tmp_path):
     def task():
-        os.system(f"(while [ ! -e '{tmp_path}/done' ]; do sleep 0.1; done) >/dev/null 2>&1 &")
+        wait = "import os, time\nwhile not os.path.exists('done'): time.sleep(0.1)"
+        sys.child = subprocess.Popen([sys.executable, "-c", wait], cwd=tmp_path, close_fds=False)
         os._exit(5)
 
     assert_its_death_is_noticed(task, tmp_path)
 
 
+@needs("fork")
 def test_a_death_is_noticed_while_a_fork_of_the_worker_lives(tmp_path):
     def task():
         if not os.fork():
@@ -239,10 +244,11 @@ def test_a_closed_pool_leaves_no_thread_or_descriptor():
         from tests.support import eventually
         devmem.isolated(int)  # This starts multiprocessing's resource tracker, which stays.
         assert eventually(lambda: threading.active_count() == 1)
-        before = psutil.Process().num_fds()
+        count = getattr(psutil.Process(), "num_fds", None) or psutil.Process().num_handles
+        before = count()
         with devmem.Workers() as pool:
             pool.submit(int)
-        assert eventually(lambda: (threading.active_count(), psutil.Process().num_fds()) == (1, before))
+        assert eventually(lambda: (threading.active_count(), count()) == (1, before))
     """)
 
 
@@ -302,8 +308,9 @@ def test_functions_and_classes_from_a_notebook_work():
 def test_nothing_forks_and_a_script_is_not_run_again(tmp_path):
     (tmp_path / "script.py").write_text(
         "import multiprocessing, os, devmem\n"
-        "multiprocessing.set_start_method('fork')\n"
-        "os.register_at_fork(before=lambda: print('forked'))\n"
+        "if hasattr(os, 'fork'):\n"
+        "    multiprocessing.set_start_method('fork')\n"
+        "    os.register_at_fork(before=lambda: print('forked'))\n"
         "print('once', flush=True)\n"
         "devmem.isolated(print, 'from the worker')\n"
     )
