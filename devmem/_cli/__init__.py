@@ -8,6 +8,7 @@ import sys
 from typing import NoReturn
 
 from .._run.supervisor import Program, Settings, UsageError
+from .._system.files import is_closed_pipe
 from .run import run
 from .show import show
 
@@ -22,7 +23,9 @@ def main(arguments: list[str] | None = None) -> int:
         code = _dispatch(arguments)
         if sys.stdout is not None:
             sys.stdout.flush()
-    except BrokenPipeError:  # The reader has had enough, as `head` does.
+    except OSError as error:
+        if not is_closed_pipe(error):  # Its reader has had enough, as `head` does.
+            raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it ends.
         return 0
     return code

@@ -44,9 +44,9 @@ def _command_if_suspect(child: psutil.Process) -> str | None:
 
 def _started_by(launcher: psutil.Process) -> list[psutil.Process]:
     """The children that it has passed all its arguments to, as a Windows environment's launchers do."""
-    if sys.platform != "win32" or not (arguments := launcher.cmdline()[1:]):
-        return []
-    return [each for each in launcher.children() if each.cmdline()[-len(arguments) :] == arguments]
+    arguments = launcher.cmdline()[1:] if sys.platform == "win32" else []
+    children = launcher.children() if arguments else []
+    return [each for each in children if each.cmdline()[-len(arguments) :] == arguments]
 
 
 def _has_a_driver(process: psutil.Process) -> bool:

@@ -1,7 +1,8 @@
-"""Replaces a file that another process may be reading."""
+"""Files and pipes that another process has open too."""
 
 from __future__ import annotations
 
+import errno
 import os
 import sys
 import time
@@ -19,3 +20,9 @@ def replace(source: str | os.PathLike[str], target: str | os.PathLike[str]) -> N
             if time.monotonic() >= deadline:
                 raise
             time.sleep(0.005)
+
+
+def is_closed_pipe(error: OSError) -> bool:
+    """Whether a write failed because nobody reads any more. Windows calls that an invalid argument."""
+    is_windows_way = sys.platform == "win32" and error.errno == errno.EINVAL and error.filename is None
+    return isinstance(error, BrokenPipeError) or is_windows_way

@@ -59,13 +59,13 @@ def after_ctrl_c(callback: Callable[[], None]) -> None:
     On Windows, Ctrl-C does not wake a thread that waits for a lock. The callback can end that wait.
     """
 
-    @ctypes.WINFUNCTYPE(wintypes.BOOL, wintypes.DWORD)
-    def handler(event: int) -> bool:
+    def handle(event: int) -> bool:
         if event != signal.CTRL_C_EVENT or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
             return False
         signal.raise_signal(signal.SIGINT)  # First, so that the main thread finds it as soon as it wakes.
         callback()
         return True
 
+    handler = ctypes.WINFUNCTYPE(wintypes.BOOL, wintypes.DWORD)(handle)
     _kernel.SetConsoleCtrlHandler(handler, True)
     atexit.register(_kernel.SetConsoleCtrlHandler, handler, False)  # This also keeps the handler alive.

@@ -1,6 +1,7 @@
 """The libraries' pools and untracked memory, from inside a program."""
 
 import logging
+import re
 import warnings
 
 import numpy as np
@@ -86,8 +87,7 @@ def test_a_report_finds_a_small_leak_behind_a_helper_and_goes_to_a_logger(caplog
         "WARNING",
     ]
     assert (
-        f"called from tests/diagnostics/{line}" in caplog.messages[-1]
-        and "+8 B per call" in caplog.messages[-1]
+        re.search(rf"called from \S*{line}", caplog.messages[-1]) and "+8 B per call" in caplog.messages[-1]
     )
     assert caplog.messages[-1].count("growing") == 1 and "devmem [100%]" in caplog.messages[0]
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import devmem
+from tests.marks import needs
 
 PATH = "/data/\x1b]0;title\x07\x1b[2J\nrun.py"
 SOURCE = """
@@ -35,6 +36,7 @@ def test_every_text_shows_the_escapes(backend, caplog):
         assert r"\x1b[2J\nrun.py" in text and not {"\x1b", "\x07"} & set(text), text
 
 
+@needs("control characters in file names")
 def test_so_does_a_data_files_path(tmp_path):
     path = tmp_path / "\x1b[2J.npy"
     np.save(path, np.zeros(4))

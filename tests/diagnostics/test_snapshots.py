@@ -5,6 +5,7 @@ import gc
 import io
 import json
 import pickle
+import re
 import weakref
 
 import pytest
@@ -82,7 +83,7 @@ def test_report_names_a_steady_leak_by_the_40th_call():
                 line = here(-1)
                 devmem.report(file=out)
     *quiet, last = out.getvalue().splitlines()
-    assert "growing" not in "".join(quiet[:31]) and f"from tests/diagnostics/{line})" in last
+    assert "growing" not in "".join(quiet[:31]) and re.search(rf"from \S*{line}\)", last)
     assert line in last and "+1.0 MiB per call" in last and "about 59 calls left" in last
     assert last.count("growing") == 1
 

@@ -12,6 +12,7 @@ import pytest
 import trio
 
 import devmem
+from tests.support import WINDOWS
 
 
 @contextmanager
@@ -112,7 +113,10 @@ def test_the_work_of_keep_does_not_grow_with_what_the_scope_holds(backend):
 
 
 @pytest.mark.parametrize("library", ["trio", "anyio on trio", "anyio on asyncio"])
-def test_a_scope_captures_only_its_own_task(backend, library):
+def test_a_scope_captures_only_its_own_task(backend, library, monkeypatch):
+    if WINDOWS:  # Wine 8 cannot say what a socket is layered on. Here that is nothing.
+        base = trio._core._io_windows._get_underlying_socket
+        monkeypatch.setattr("trio._core._io_windows._get_underlying_socket", lambda sock, **_: base(sock))
     made = {}
 
     async def child():

@@ -14,8 +14,12 @@ from .wine import PYTHON, WINE, Wine, download
 # pip reads a requirement's conditions for the system that it runs on, so it would leave these out.
 _ONLY_ON_WINDOWS = ["cffi", "colorama", "tzdata"]
 _PACKAGES = [*requirements("opencl", "dask"), *TOOLS, "h5py", "pytest-xdist", "mypy", "pyclesperanto"]
-# Dask waits for Windows' clock to stand still, as it does for 1/64 s at a time. Wine's never does.
-_COARSE_CLOCK = "import time; time.time = lambda now=time.time: now() * 64 // 1 / 64\n"
+# Python runs this at start-up. Wine 8 lacks CopyFile2, which shutil does without. And Dask waits for the
+# clock to stand still, as Windows' does for 1/64 s at a time and Wine's never does.
+_AROUND_WINES_GAPS = """\
+import _winapi; vars(_winapi).pop("CopyFile2", None)
+import time; time.time = lambda now=time.time: now() * 64 // 1 / 64
+"""
 _CUDA_ONLY = ["standin", "backends/cuda", "tracking/cuda"]  # The stand-in is for Linux.
 
 
@@ -46,7 +50,7 @@ class Windows:
             self._install("--find-links", self.prefix / "packages", *_PACKAGES)
             shutil.rmtree(self.prefix / "packages")
             stamp.write_text(wanted)
-        (self.site_packages / "coarse-clock.pth").write_text(_COARSE_CLOCK)
+        (self.site_packages / "wine.pth").write_text(_AROUND_WINES_GAPS)
         wheel = cross_build(self.prefix / "wheel", self.wine.python_home)
         self._install("--force-reinstall", "--no-deps", wheel)
         build_client(self.prefix / "client.dll", self.wine.drive / "Intel" / "OpenCL.dll")

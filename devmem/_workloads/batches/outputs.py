@@ -174,9 +174,7 @@ class FileOutput(Output):
         try:
             replace(self._path, self._path)
         except PermissionError:
-            advice = (
-                "Windows replaces no file that is open or mapped. Drop its map, such as an earlier result"
-            )
+            advice = "Windows replaces no file that is open or mapped. Drop any map of it, or earlier result"
             raise PermissionError(errno.EACCES, advice, str(self._path)) from None
 
     def begin(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:

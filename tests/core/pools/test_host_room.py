@@ -8,6 +8,7 @@ import pytest
 
 import devmem
 from devmem._core import host_memory
+from tests.marks import needs
 from tests.support import GiB, MiB, run
 
 V2 = ("memory.max", "memory.current", "anon 1\nactive_file {0}\ninactive_file {0}\n")
@@ -44,6 +45,7 @@ def confine(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@needs("control groups")
 def test_a_limit_is_found_wherever_it_is_set_and_the_file_cache_counts_as_free(confine, layout):
     confine(GiB, 900 * MiB, layout, cache=100 * MiB)
     assert host_memory.host_memory()[1:] == [("this container or job", GiB, 224 * MiB)]
@@ -52,11 +54,13 @@ def test_a_limit_is_found_wherever_it_is_set_and_the_file_cache_counts_as_free(c
 @pytest.mark.parametrize(
     ("layout", "limit"), [("a container", "max"), ("a batch job, version 1", 2**63 - 4096)]
 )
+@needs("control groups")
 def test_a_group_without_a_limit_is_left_out(confine, layout, limit):
     confine(limit, MiB, layout)
     assert [each.total for each in host_memory.host_memory()] == [psutil.virtual_memory().total]
 
 
+@needs("control groups")
 def test_spilling_stops_a_tenth_before_a_containers_limit_and_all_can_still_come_back(backend, confine):
     def follow_usage():
         confine(100 * MiB, 70 * MiB + devmem.snapshot().spilled_bytes)
@@ -79,6 +83,7 @@ def test_spilling_stops_a_tenth_before_a_containers_limit_and_all_can_still_come
         assert devmem.zeros(4 * MiB, np.uint8).nbytes
 
 
+@needs("control groups")
 def test_share_heeds_a_batch_jobs_limit(confine):
     confine(100 * MiB, 99 * MiB, "a batch job's step")
     with pytest.raises(devmem.OutOfMemoryError, match=r"only 1\.0 MiB"), devmem.share(np.ones(MiB)):
