@@ -117,4 +117,4 @@ def test_the_extension_starts_tracking_and_a_failed_cells_traceback_is_named(bac
     """
     output = run(code, env={"IPYTHONDIR": str(tmp_path)}).stdout
     lead = output.partition("devmem: ")[2].split("\n")[1]
-    assert "seen 100" in output and "8.0 MiB" in lead and "the traceback" in lead and "clear_frames" in lead
+    assert "seen 100" in output and "8.0 MiB" in lead and "the traceback" in lead and "tb_next = None" in lead

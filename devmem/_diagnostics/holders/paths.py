@@ -132,11 +132,10 @@ def remarks(root: str, path: list[Any], nbytes: int) -> list[Remark]:
         found.append(Remark(Accident.HISTORY, advice))
     frames = [each.f_code.co_name for each in path if type(each) is types.FrameType]
     if frames and any(type(each) is types.TracebackType for each in path):
-        error = "sys.last_traceback" if root.startswith("sys.") else "error.__traceback__"
-        advice = (
-            f"The traceback keeps the locals of {frames[-1]}(), and no collection frees them. "
-            f"Call traceback.clear_frames({error})."
-        )
+        fix = "Call traceback.clear_frames(error.__traceback__)."
+        if root.startswith("sys."):  # Before Python 3.13, IPython leaves a copy that clear_frames() misses.
+            fix = "Set sys.last_traceback.tb_next = None, and then call gc.collect()."
+        advice = f"The traceback keeps the locals of {frames[-1]}(), and no collection frees them. {fix}"
         found.append(Remark(Accident.TRACEBACK, advice))
     for position, each in enumerate(path[:-1]):
         if type(each) is _LRU_CACHE:

@@ -176,11 +176,11 @@ def test_ipythons_history_and_a_failed_cell_are_named_and_the_advice_works(tmp_p
         cell("train()")
         cell("print(devmem.why())")
         cell("%xdel _")
-        cell("import sys, traceback; traceback.clear_frames(sys.last_traceback)")
+        cell("import sys; sys.last_traceback.tb_next = None; gc.collect();")
         cell("print('left:', devmem.snapshot().live_bytes)")
         """)
     )
     output = python(script, env={"IPYTHONDIR": str(tmp_path)}).stdout
     assert "IPython's output history" in output and "%xdel _" in output
-    assert "sys.last_traceback" in output and "['big']" in output and "locals of train()" in output
+    assert "sys.last_traceback.tb_next = None" in output and "['big']" in output and "locals of train()" in output
     assert "left: 0" in output, output
