@@ -16,7 +16,7 @@ DIRECTIVES = {
     "unraisable_tracebacks": False,  # Python's own hook prints them.
     "wraparound": False,
 }
-HEADERS = Path("devmem/_native")
+SHARED_HEADERS = [Path("devmem/_native"), Path("devmem/_system")]
 NO_COMPILER = """\
 devmem's core is compiled, and this machine has no working C++17 compiler with Python's headers ({error}).
 Install them, or install a wheel that `make wheel` built on another machine:
@@ -53,16 +53,18 @@ class BuildCore(build_ext):
             raise PlatformError(NO_COMPILER.format(error=error)) from None
 
 
+def extension(source):
+    folders = [*SHARED_HEADERS, source.parent]
+    return Extension(
+        ".".join(source.with_suffix("").parts),
+        [source.as_posix()],
+        language="c++",
+        include_dirs=[each.as_posix() for each in folders],
+        depends=sorted({header.as_posix() for each in folders for header in each.rglob("*.h")}),
+    )
+
+
 setup(
-    ext_modules=[
-        Extension(
-            ".".join(source.with_suffix("").parts),
-            [source.as_posix()],
-            language="c++",
-            include_dirs=[HEADERS.as_posix(), source.parent.as_posix()],
-            depends=[each.as_posix() for each in sorted({*HEADERS.glob("*.h"), *source.parent.rglob("*.h")})],
-        )
-        for source in sorted(Path("devmem").rglob("*.pyx"))
-    ],
+    ext_modules=[extension(source) for source in sorted(Path("devmem").rglob("*.pyx"))],
     cmdclass={"build_ext": BuildCore},
 )

@@ -1,6 +1,5 @@
 """Run a simulation whose driver leaks on every call, in bounded memory."""
 
-import mmap
 import os
 import sys
 
@@ -11,9 +10,7 @@ import devmem
 
 def leak(nbytes):
     """Stands for the driver: memory that the simulation has no way to free."""
-    block = mmap.mmap(-1, nbytes)
-    block.write(bytes(nbytes))
-    vars(sys).setdefault("leaked", []).append(block)
+    vars(sys).setdefault("leaked", []).append(b"1" * nbytes)
 
 
 def simulate(shot):

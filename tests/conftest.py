@@ -47,6 +47,7 @@ def pytest_configure(config):
         # Under Wine, a child that uses OpenCL would otherwise start the desktop's process, which then holds
         # the child's output open for good.
         ctypes.WinDLL("user32").GetDesktopWindow()
+        os.environ["PYTHONIOENCODING"] = "utf-8"  # As the tests read their programs' output.
     else:
         _prepare_posix()
     paths = [os.environ.get("PYTHONPATH"), str(Path(devmem.__file__).parent.parent), str(ROOT)]

@@ -21,7 +21,8 @@ def test_the_code_runs(backend, name, tmp_path):
     # A page that makes its own OpenCL context must get that with no device named.
     env = {"DEVMEM_DEVICE": ""} if "create_some_context" in CODE[name][0] else {}
     result = python("-W", "error::ResourceWarning", "page.py", cwd=tmp_path, env=env)
-    assert result.returncode == 0 and "ResourceWarning" not in result.stderr, result.stderr
+    leaks = "".join(CODE[name]).count("was never closed")  # A page may show one on purpose.
+    assert result.returncode == 0 and result.stderr.count("ResourceWarning") == leaks, result.stderr
 
 
 @pytest.mark.only("opencl")

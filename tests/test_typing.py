@@ -1,3 +1,5 @@
+import pytest
+
 from tests.support import ROOT, python
 
 PROGRAM = """
@@ -61,6 +63,7 @@ def test_a_users_mypy_infers_the_element_type(tmp_path):
     assert result.returncode == 0, result.stdout
 
 
+@pytest.mark.only("cuda")
 def test_the_cupy_stubs_match_the_installed_cupy(tmp_path):
     env = {"MYPYPATH": str(ROOT / "stubs")}
     result = python("-m", "mypy.stubtest", "cupy", "--ignore-missing-stub", env=env, cwd=tmp_path)

@@ -22,6 +22,8 @@ class Output:
         is_input = path.exists() and any(os.path.exists(each) and path.samefile(each) for each in inputs)
         if is_input or path.suffix == ".py":
             raise UsageError(f"{flag} needs a file name of its own, and would overwrite {name!r}.")
+        if path.is_dir():  # Windows would only say that permission is denied.
+            raise UsageError(f"cannot write {flag} {name!r}: it is a directory.")
         try:
             path.open("a").close()
         except OSError as error:

@@ -134,8 +134,8 @@ def test_a_pyopencl_pool_that_hoards_is_a_finding(backend, examine):
 
 
 LOSES_MEMORY = """
-import ctypes, time
-libc = ctypes.{}(None)
+import ctypes, os, time
+libc = ctypes.{}("ucrtbase" if os.name == "nt" else None)
 libc.malloc.restype = libc.memset.restype = ctypes.c_void_p
 def simulate(nbytes):
     return libc.memset(ctypes.c_void_p(libc.malloc(nbytes)), 1, ctypes.c_size_t(nbytes))

@@ -15,7 +15,7 @@ START = {
     """,
     "opencl": """
         import pyopencl as cl, pyopencl.array, numpy as np
-        queue, Full = cl.CommandQueue(cl.create_some_context(False)), cl.MemoryError
+        queue, Full = cl.CommandQueue(context := cl.create_some_context(False)), cl.MemoryError
         empty = lambda n: cl.array.empty(queue, n, "u1")
     """,
 }

@@ -13,7 +13,8 @@ from .wine import PYTHON, WINE, Wine, download
 
 # pip reads a requirement's conditions for the system that it runs on, so it would leave these out.
 _ONLY_ON_WINDOWS = ["cffi", "colorama", "tzdata"]
-_PACKAGES = [*requirements("opencl", "dask"), *TOOLS, "h5py", "pytest-xdist", "mypy", "pyclesperanto"]
+_MYPY = "mypy<1.19"  # Later ones do not load under Wine 8.
+_PACKAGES = [*requirements("opencl", "dask"), *TOOLS, _MYPY, "h5py", "pyclesperanto", "pytest-xdist"]
 # Python runs this at start-up. Wine 8 lacks CopyFile2, which shutil does without. And Dask waits for the
 # clock to stand still, as Windows' does for 1/64 s at a time and Wine's never does.
 _AROUND_WINES_GAPS = """\

@@ -182,5 +182,9 @@ def test_ipythons_history_and_a_failed_cell_are_named_and_the_advice_works(tmp_p
     )
     output = python(script, env={"IPYTHONDIR": str(tmp_path)}).stdout
     assert "IPython's output history" in output and "%xdel _" in output
-    assert "sys.last_traceback.tb_next = None" in output and "['big']" in output and "locals of train()" in output
+    assert (
+        "sys.last_traceback.tb_next = None" in output
+        and "['big']" in output
+        and "locals of train()" in output
+    )
     assert "left: 0" in output, output

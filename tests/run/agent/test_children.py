@@ -50,8 +50,8 @@ def test_a_child_that_cannot_be_followed_is_named(parent):
 OVERRUN = """
 import multiprocessing, os, signal, sys, numpy as np, pyopencl as cl
 def work(_):
-    queue = cl.CommandQueue(cl.create_some_context(False))
-    sys.kept = queue, cl.Buffer(queue.context, 1, 400)
+    queue = cl.CommandQueue(context := cl.create_some_context(False))
+    sys.kept = queue, cl.Buffer(context, 1, 400), context
     kernel = cl.Program(queue.context, "kernel void k(global int *x) { x[100] = 1; }").build().k
     kernel(queue, (1,), None, sys.kept[1]).wait()
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ def test_the_page_is_self_contained_escaped_sortable_and_zoomable(backend, tmp_p
     (tmp_path / "job.py").write_text(SCRIPT)
     assert python("-m", "devmem", "run", "--html", "page.html", "job.py", cwd=tmp_path).returncode == 0
     page = tmp_path / "page.html"
-    text = page.read_text()
+    text = page.read_text("utf-8")
     assert not re.search(r"https?:|<link|<img|<script [^>]*src", text) and "__main__.large" in text
     browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if browser is None and not os.environ.get("CI"):

@@ -247,7 +247,8 @@ def test_reading_computing_and_writing_overlap(backend):
 
 
 STENCIL = """
-    import numpy as np, psutil, devmem
+    import numpy as np, devmem
+    from tests.support import resident
     SHAPE, KIND = (256, 512, 512), {kind!r}
     plane = np.random.default_rng(0).integers(0, 9, SHAPE[1:]).astype(np.float32)
     def rows(start, stop):
@@ -289,9 +290,9 @@ STENCIL = """
         source, out = np.load(source, mmap_mode="r"), np.lib.format.open_memmap(out, "w+", "f4", SHAPE)
     with devmem.Pool(limit="16MiB"):
         devmem.map_batches(function, rows(0, 8), overlap=1)  # The kernel is compiled at its first launch.
-        resident, sizes = psutil.Process().memory_info().rss, []
+        before, sizes = resident(), []
         def measured(batch):
-            sizes.append(psutil.Process().memory_info().rss - resident)
+            sizes.append(resident() - before)
             return function(batch)
         result = devmem.map_batches(measured, source, out, overlap=1)
     assert max(sizes) < 64 << 20, max(sizes)

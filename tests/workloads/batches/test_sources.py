@@ -10,7 +10,7 @@ import pytest
 from numpy.lib import format as npy_format
 
 import devmem
-from tests.support import MiB, run
+from tests.support import WINDOWS, MiB, run
 
 TABLE = np.arange(35 * 6, dtype=np.float32).reshape(35, 6)
 MIXED = np.dtype([("id", ">i4"), ("xy", "<f8", (2,)), ("tag", "S3")])
@@ -84,7 +84,7 @@ def test_streaming_keeps_the_changes_made_to_a_map(backend, tmp_path, mode):
 
 def test_paths_as_people_type_them(backend, tmp_path, monkeypatch):
     path = save(tmp_path / "My Data.NPY", TABLE)
-    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE" if WINDOWS else "HOME", str(tmp_path))
     for source in (path, str(path), os.fsencode(path), "~/My Data.NPY"):
         check(source, TABLE)
     monkeypatch.chdir(tmp_path)
@@ -196,11 +196,12 @@ def stream_sparse_file(tmp_path, rows, source, fortran=False):
         mapped[row, ::289] = row + 1
     del mapped
     code = f"""
-        import numpy as np, psutil, devmem
-        sizes, process = [], psutil.Process()
+        import numpy as np, devmem
+        from tests.support import resident
+        sizes = []
         path, marked, seen = {str(path)!r}, {marked}, 0
         devmem.context()
-        before = process.memory_info().rss
+        before = resident()
         for batch in devmem.batches({source}, 1024):
             for row in [row for row in marked if seen <= row < seen + batch.shape[0]]:
                 expected = np.zeros({columns})
@@ -208,7 +209,7 @@ def stream_sparse_file(tmp_path, rows, source, fortran=False):
                 assert (batch.get(start=row - seen, stop=row - seen + 1) == expected).all(), row
                 marked.remove(row)
             seen += batch.shape[0]
-            sizes.append(process.memory_info().rss)
+            sizes.append(resident())
         assert seen == {rows} and not marked
         print(max(sizes) - before)
     """

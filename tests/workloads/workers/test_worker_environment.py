@@ -60,8 +60,8 @@ def test_a_worker_leaves_its_parents_input_alone_and_prints_after_it():
 
 
 def test_a_crash_prints_the_tasks_traceback():
-    result = python("-c", "import ctypes, devmem\ndef crash(): ctypes.string_at(0)\ndevmem.isolated(crash)")
-    assert "Segmentation fault" in result.stderr and "line 2 in crash" in result.stderr
+    result = python("-c", "import os, devmem\ndef crash(): os.abort()\ndevmem.isolated(crash)")
+    assert "Aborted" in result.stderr and "line 2 in crash" in result.stderr
 
 
 def test_a_worker_that_cannot_start_fails_its_call():

@@ -54,6 +54,7 @@ def test_a_leaking_task_runs_in_bounded_memory_and_in_order(soak):
     assert set(lifetimes(pids)[:-1]) == {10}  # The first call, and the nine that add 1 GiB.
 
 
+@needs("figure for a process's shared memory")
 def test_a_leak_of_mapped_memory_counts():
     def task(_):
         vars(sys).setdefault("kept", []).append(block := mmap.mmap(-1, 20 * MiB))
@@ -132,6 +133,7 @@ def test_a_death_fails_only_its_own_future(workers, die, words):
     assert [future.result() for future in futures] == [0, 1, 2, 3]
 
 
+@needs("message that is written in parts")
 def test_a_death_in_the_middle_of_a_result_does_not_hang():
     run(
         """
