@@ -16,12 +16,6 @@ if TYPE_CHECKING:
 assert sys.platform == "win32"
 
 _kernel = ctypes.WinDLL("kernel32")
-_create_job = ctypes.WINFUNCTYPE(wintypes.HANDLE, wintypes.LPVOID, wintypes.LPCWSTR)(
-    ("CreateJobObjectW", _kernel)
-)
-_open_process = ctypes.WINFUNCTYPE(wintypes.HANDLE, wintypes.DWORD, wintypes.BOOL, wintypes.DWORD)(
-    ("OpenProcess", _kernel)
-)
 
 _KILL_ON_JOB_CLOSE, _SILENT_BREAKAWAY_OK = 0x2000, 0x1000
 _EXTENDED_LIMIT_INFORMATION = 9
@@ -34,10 +28,17 @@ class _JobLimits(ctypes.Structure):
     _fields_ = (("time_limits", ctypes.c_int64 * 2), ("flags", wintypes.DWORD), ("rest", ctypes.c_byte * 124))
 
 
+def _open(name: str, *arguments: object) -> wintypes.HANDLE:
+    """Call a function that returns a handle."""
+    function = _kernel[name]
+    function.restype = wintypes.HANDLE
+    return wintypes.HANDLE(function(*arguments))
+
+
 @functools.cache
 def _job() -> wintypes.HANDLE:
     """Windows closes it when this process ends, and then kills its members, but not their children."""
-    job = wintypes.HANDLE(_create_job(None, None))
+    job = _open("CreateJobObjectW", None, None)
     limits = _JobLimits(flags=_KILL_ON_JOB_CLOSE | _SILENT_BREAKAWAY_OK)
     _kernel.SetInformationJobObject(
         job, _EXTENDED_LIMIT_INFORMATION, ctypes.byref(limits), ctypes.sizeof(limits)
@@ -47,7 +48,7 @@ def _job() -> wintypes.HANDLE:
 
 def end_with_this_process(pid: int) -> None:
     """It does nothing if that process has ended already."""
-    process = wintypes.HANDLE(_open_process(_PROCESS_TERMINATE | _PROCESS_SET_QUOTA, False, pid))
+    process = _open("OpenProcess", _PROCESS_TERMINATE | _PROCESS_SET_QUOTA, False, pid)
     if process:
         _kernel.AssignProcessToJobObject(_job(), process)
         _kernel.CloseHandle(process)

@@ -21,7 +21,7 @@ inline std::atomic<bool> is_terminating{false};
 inline std::atomic<Filter> first_filter{nullptr}, later_filter{nullptr};
 inline Handler abort_handler = SIG_DFL;
 
-// Each C runtime has signals of its own. Python's is the one that matters, whichever this module was built on.
+// Each C runtime has signals of its own. Python's is the one that matters, and this module may use another.
 template <class Function>
 Function *in_pythons_runtime(const char *name) {
     return (Function *)(void *)GetProcAddress(GetModuleHandleW(L"ucrtbase.dll"), name);
@@ -31,7 +31,8 @@ inline auto *const set_handler = in_pythons_runtime<Handler(int, Handler)>("sign
 inline auto *const raise_signal = in_pythons_runtime<int(int)>("raise");
 
 inline void note(int number) {
-    HANDLE file = CreateFileW(crash_path.c_str(), GENERIC_WRITE, FILE_SHARE_READ, nullptr, CREATE_NEW, 0, nullptr);
+    HANDLE file =
+        CreateFileW(crash_path.c_str(), GENERIC_WRITE, FILE_SHARE_READ, nullptr, CREATE_NEW, 0, nullptr);
     if (file == INVALID_HANDLE_VALUE) return;
     DWORD written;
     write_crash(number, [&](int32_t each) { WriteFile(file, &each, sizeof each, &written, nullptr); });
@@ -40,9 +41,8 @@ inline void note(int number) {
 
 inline LONG WINAPI on_exception(EXCEPTION_POINTERS *exception) {
     DWORD code = exception->ExceptionRecord->ExceptionCode;
-    if (code == EXCEPTION_ACCESS_VIOLATION || code == EXCEPTION_IN_PAGE_ERROR || code == EXCEPTION_STACK_OVERFLOW) {
-        note(SIGSEGV);
-    }
+    bool is_bad_access = code == EXCEPTION_ACCESS_VIOLATION || code == EXCEPTION_IN_PAGE_ERROR;
+    if (is_bad_access || code == EXCEPTION_STACK_OVERFLOW) note(SIGSEGV);
     // The later filter may pass the exception back to ours, which must then go on to the first.
     Filter later = later_filter.exchange(nullptr), next = later ? later : first_filter.load();
     LONG answer = next ? next(exception) : EXCEPTION_CONTINUE_SEARCH;
