@@ -82,7 +82,9 @@ def context(device: Any = None) -> Context:
     ``DEVMEM_DEVICE``, else the program's own OpenCL context unless it has imported CuPy, else CUDA if it has
     a device, else OpenCL. Raises `NoDeviceError` if none matches.
     """
-    return registry.context(device)
+    found = registry.context(device)
+    found._was_asked_for = True
+    return found
 
 
 def devices() -> list[DeviceInfo]:

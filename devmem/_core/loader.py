@@ -11,7 +11,7 @@ from .errors import NoDeviceError
 from .ledger import ledger
 
 if TYPE_CHECKING:
-    from collections.abc import Hashable
+    from collections.abc import Callable, Hashable
 
     from numpy.typing import NDArray
 
@@ -25,6 +25,9 @@ REMEDIES = {
         "or its pocl extra for a CPU device (`pip install 'pyopencl[pocl]' mako`)."
     ),
 }
+
+# Called when the program makes a context of its own, from inside the library's call.
+on_new_context: list[Callable[[], None]] = []
 
 
 class Backend(Protocol):
@@ -41,6 +44,9 @@ class Backend(Protocol):
 
     def has_programs_context(self) -> bool:
         """Whether the program has a context of its own."""
+
+    def moved_to(self, device: Any) -> Any:
+        """A queue of the program's, if it has none left in this context and uses one other on the device."""
 
     def key_of(self, native: Any) -> Hashable | None:
         """The key of a native device, context or queue; None if it is not this library's."""

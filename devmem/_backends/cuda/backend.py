@@ -53,6 +53,10 @@ def has_programs_context() -> bool:
     return False
 
 
+def moved_to(device: object) -> None:
+    return None
+
+
 def key_of(native: Any) -> Hashable | None:
     if isinstance(native, cupy.cuda.Device):
         return native.id

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import gc
+from typing import TYPE_CHECKING
 
 import pyopencl as cl
 
 from .listing import all_devices, root_of
 from .observer import native
 from .observing import existing
+
+if TYPE_CHECKING:
+    from collections.abc import Hashable
 
 _MARK = "_devmem_own"
 
@@ -33,8 +37,25 @@ def programs_own(index: int | None) -> cl.Context | cl.CommandQueue | None:
         contexts, queues = held_by_the_program(index)
     if len(contexts) != 1:
         return None
-    if not queues:
-        return contexts[0]
+    return _best_of(queues) if queues else contexts[0]
+
+
+def queue_in_place_of(old_context: Hashable, index: int) -> cl.CommandQueue | None:
+    """One of the program's queues on a device, if they are all in one context, and that is another.
+
+    Only queues count, as PyOpenCL's caches keep a context's object long after the program has dropped it.
+    """
+    for _ in range(2):
+        queues = held_by_the_program(index)[1]
+        contexts = {each.context.int_ptr for each in queues}
+        if len(contexts) <= 1:
+            return _best_of(queues) if contexts - {old_context} else None
+        del queues
+        gc.collect()
+    return None
+
+
+def _best_of(queues: list[cl.CommandQueue]) -> cl.CommandQueue:
     queue = min(
         queues, key=lambda each: each.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
     )

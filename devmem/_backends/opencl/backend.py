@@ -60,6 +60,10 @@ def has_programs_context() -> bool:
     return bool(adoption.held_by_the_program(None)[0])
 
 
+def moved_to(device: OpenCLDevice) -> cl.CommandQueue | None:
+    return adoption.queue_in_place_of(device.native_key, int(device.info.id.partition(":")[2]))
+
+
 def key_of(native: Any) -> Hashable | None:
     # A context holds what it adopted, so the driver cannot reuse an address while it is a key.
     if isinstance(native, (cl.Context, cl.CommandQueue)):

@@ -130,6 +130,7 @@ class Context(Allocating):
         self._device = device
         self._owner = owner
         self._closed = False
+        self._was_asked_for = False  # By `devmem.context()`, or for its `handle`.
         self._account = ledger.account(device.info, device.meter)
         self._pools: weakref.WeakValueDictionary[int, CachingPool] = weakref.WeakValueDictionary()
         self._pinned: PinnedPool | None = None
@@ -203,7 +204,7 @@ class Context(Allocating):
     @property
     def handle(self) -> Any:
         """The ``cl.Context`` or ``cupy.cuda.Device``."""
-        handle = self._device.handle
+        handle, self._was_asked_for = self._device.handle, True
         self._check_open()
         return handle
 
@@ -257,6 +258,16 @@ class Context(Allocating):
         """
         self._shut()
         damage.raise_any(damage.unraised(self._account))
+
+    def _close_if_unused(self) -> bool:
+        """Says whether it is closed. If not, it at least gives its caches back."""
+        pools = [each for each in live_values(self._pools) if not each.closed]
+        own = (self._pool._inner, self._pinned)
+        if self._was_asked_for or any(each not in own or each.allocations() for each in pools):
+            trimming.trim_pools(pools)
+        else:
+            self._shut()
+        return self._closed
 
     def _shut(self) -> Callable[[], str | None] | None:
         if ledger.forked:

@@ -45,6 +45,9 @@ class Registry:
         self._contexts: dict[tuple[str, Hashable], Context] = {}
         self._opening = threading.RLock()
         self._default_name: str | None = None
+        self._may_have_moved = False  # Whether the program has made a context since the default was chosen.
+        self._left_behind: list[Context] = []  # Former defaults, which close once their memory has gone.
+        loader.on_new_context.append(self._note_new_context)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
 
@@ -78,12 +81,36 @@ class Registry:
 
     def _default(self) -> Context:
         if (name := self._default_name) is not None:
+            if self._may_have_moved:
+                self._follow_the_program(self.context(name))
             return self.context(name)
+        self._may_have_moved = False
         chosen = _chosen_by_environment() or _used_by_the_program() or _first_working_backend()
         found = self.context(chosen)
         # On CUDA the default follows CuPy's current device, so only the back end is remembered.
         self._default_name = chosen if found.backend == "cuda" else found.device.id
         return found
+
+    def _note_new_context(self) -> None:
+        self._may_have_moved = True
+        self.routes.clear()
+
+    def _follow_the_program(self, old: Context) -> None:
+        """Many programs make a context and a queue in each call of a function. The default moves with them.
+
+        It stays if the program has asked for it, and so may have built kernels for it.
+        """
+        with self._opening:
+            backend, may_move = loader.load(old.backend), self._may_have_moved and not old._was_asked_for
+            queue = backend.moved_to(old._device) if may_move and old._device.adopted else None
+            if queue is not None:
+                new = self._serving(queue) or self._get(old.backend, backend.key_of(queue), queue)
+                for key, each in dict(self._contexts).items():
+                    if each is old and not isinstance(key[1], tuple):  # It is a name or a number.
+                        self._contexts[key] = new
+                former = [each for each in [*self._left_behind, old] if each is not new]
+                self._left_behind = [each for each in former if not each._close_if_unused()]
+            self._may_have_moved = False
 
     def _by_name(self, name: str, index: int | None) -> Context:
         if index is None and not any(key[0] == name for key in list(self._contexts)):

@@ -41,6 +41,40 @@ def test_the_only_context_and_its_queue_are_the_default_in_every_thread(name):
     """, DEVMEM_DEVICE=name)  # fmt: skip
 
 
+PER_CALL = """
+        def call(value):
+            queue = cl.CommandQueue(context := cl.Context(devices[:1]))
+            handle, array = devmem.to_device(np.full(4, value, "i4")).data, devmem.zeros(4, "i4").array
+            program = cl.Program(context, "kernel void k(global int *x, global int *y) { *y = 2 * *x; }")
+            program.build().k(queue, (1,), None, handle, array.data)
+            assert (array + cl.array.zeros(queue, 4, "i4")).get()[0] == 2 * value
+            return array
+"""
+
+
+def test_the_default_follows_a_program_that_makes_a_context_in_each_call():
+    check(PER_CALL + """
+        kept = call(1)
+        for value in range(2, 5):
+            call(value)
+        assert kept.get()[0] == 2 and devmem.snapshot().context_count == 2
+        del kept
+        call(5)
+        assert devmem.snapshot().context_count == 1
+    """)  # fmt: skip
+
+
+@pytest.mark.parametrize("ending", ["", "devmem.context(); del queue", "first.context.handle; del queue"])
+def test_the_default_stays_while_the_program_may_still_use_it(ending):
+    check(f"""
+        queue = cl.CommandQueue(context := cl.Context(devices[:1]))
+        first = devmem.alloc(4)
+        {ending}
+        other_queue = cl.CommandQueue(other := cl.Context(devices[:1]))
+        assert devmem.alloc(4).context is first.context
+    """)
+
+
 def test_a_context_without_a_queue_is_adopted():
     check("""
         context = cl.Context(devices[:1])

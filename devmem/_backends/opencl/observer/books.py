@@ -9,7 +9,7 @@ import sys
 import threading
 from typing import TYPE_CHECKING, NamedTuple
 
-from ...._core import log
+from ...._core import loader, log
 from ...._core.backend import DeviceInfo
 from ...._core.ledger import Misuse, ledger
 from ...._core.log import note_gap
@@ -72,6 +72,11 @@ def site_at(file: str, line: int, function: str) -> CallSite:
 @functools.cache
 def library_at(path: bytes) -> CallSite:
     return ledger.sites.place(without_installation(os.path.normpath(os.fsdecode(path))))
+
+
+def program_has_new_context() -> None:
+    for callback in loader.on_new_context:
+        callback()
 
 
 def made_by_a_library() -> None:

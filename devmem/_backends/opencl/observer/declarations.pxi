@@ -54,6 +54,7 @@ cdef extern from "hooks/attach.h" namespace "observer":
     enum Kind "observer::Notice::Kind":
         MEMORY_MADE "observer::Notice::MEMORY_MADE"
         CONTEXT_MADE "observer::Notice::CONTEXT_MADE"
+        PROGRAM_HAS_NEW_CONTEXT "observer::Notice::PROGRAM_HAS_NEW_CONTEXT"
         UNHELD "observer::Notice::UNHELD"
         MOVED "observer::Notice::MOVED"
         FAILED "observer::Notice::FAILED"

@@ -150,6 +150,8 @@ cdef int _hear(Notice &notice, list calls) except -1:
         Py_XDECREF(<PyObject *>take_keepalive(lease[0]))
     elif notice.kind == REFUSED:
         _books.refused(_refusal(notice.misuse, lease), calls, notice.api.is_pyopencl)
+    elif notice.kind == PROGRAM_HAS_NEW_CONTEXT:
+        _books.program_has_new_context()
     elif notice.kind == MOVED:
         account = _account_of(notice)
         keepalive = <PyObject *>keepalive_of(lease[0])

@@ -44,7 +44,7 @@ constexpr cl_int OVER_LIMIT = 1;  // In place of a driver's code, for a request 
 
 // Something that Python must hear of. See notices.h.
 struct Notice {
-    enum Kind { MEMORY_MADE, CONTEXT_MADE, UNHELD, MOVED, FAILED, REFUSED };
+    enum Kind { MEMORY_MADE, CONTEXT_MADE, UNHELD, MOVED, FAILED, REFUSED, PROGRAM_HAS_NEW_CONTEXT };
 
     Kind kind;
     std::shared_ptr<Lease> lease;

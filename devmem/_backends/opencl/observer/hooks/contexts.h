@@ -15,6 +15,10 @@ inline cl_context note_new_context(const Api &api, cl_context context) {
             records.devmems_contexts.erase(context);  // The driver has reused the address.
         }
     }
+    if (!this_thread.devmem_calls && !records.is_passive && may_call_python(api)) {
+        Notice notice{Notice::PROGRAM_HAS_NEW_CONTEXT};
+        tell_at_once(notice);
+    }
     if (!is_tracked()) return context;
     Notice notice = made_in(api, context, Notice::CONTEXT_MADE, 0);
     {
