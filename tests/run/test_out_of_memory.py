@@ -210,4 +210,6 @@ def test_a_c_librarys_refused_request_has_its_size_its_line_and_its_file(
     assert (found["kind"], found["line"], found["bytes"]) == ("out_of_memory", 3, nbytes) and not run[
         "processes"
     ][0]["error"]
-    assert path.name in lines[0] and ("64.0 MiB limit" if is_limited else "largest buffer") in lines[1]
+    assert (
+        path.name in lines[0] and ("64.0 MiB limit" if is_limited else "more than the device's") in lines[1]
+    )

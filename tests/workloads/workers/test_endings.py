@@ -136,5 +136,6 @@ def test_exit_with_everything_open_keeps_the_code_and_finishes_the_calls(backend
             busy.submit(lambda array, index: print(index, array.sum()), shared, index)
         sys.exit(3)
     """
-    result = python("-X", "dev", "-c", textwrap.dedent(code))
+    cupys_own = "ignore::DeprecationWarning:cupy.typing._types"
+    result = python("-X", "dev", "-W", cupys_own, "-c", textwrap.dedent(code))
     assert (result.returncode, result.stdout, result.stderr) == (3, "0 5.0\n1 5.0\n", "")
