@@ -15,6 +15,7 @@ import devmem
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 ROOT = Path(__file__).parent.parent
 WINDOWS = sys.platform == "win32"
+FREE_THREADED = "t" in getattr(sys, "abiflags", "")
 
 
 def python(*arguments, env=None, cwd=None, timeout=120):

@@ -1,14 +1,10 @@
 """The native layer needs the GIL. A free-threaded Python turns it on, or else gets an error."""
 
-import sysconfig
-
 import pytest
 
-from tests.support import python, run
+from tests.support import FREE_THREADED, python, run
 
-pytestmark = pytest.mark.skipif(
-    not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="needs a free-threaded Python"
-)
+pytestmark = pytest.mark.skipif(not FREE_THREADED, reason="needs a free-threaded Python")
 
 
 def test_the_gil_is_turned_on(backend):

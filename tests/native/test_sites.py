@@ -3,13 +3,17 @@
 import threading
 import weakref
 
+import pytest
+
 from devmem._native.sites import Origin, SiteFinder
+from tests.support import FREE_THREADED
 
 
 class Array:
     pass
 
 
+@pytest.mark.skipif(FREE_THREADED, reason="there an object waits to be freed by the thread that made it")
 def test_a_function_that_returns_during_the_look_frees_its_variables_at_once():
     started, may_return, arrays, was_freed = threading.Event(), threading.Event(), [], []
 

@@ -124,15 +124,16 @@ PYTORCH = Environment(
 )
 
 
-def newest(python_version, arguments, *packages):
+def newest(python_version, arguments, *packages, **variables):
     """Another Python, with the newest libraries."""
     cuda = ["cupy-cuda12x==14.3.0", *[each.partition("==")[0] for each in CUDA_12], "nvidia-ml-py"]
     return Environment(
         f"python{python_version}",
         [*requirements("pocl", "dask"), *cuda, "pytest-xdist", *packages],
         {"both back ends": ["-n2", "--dist=loadgroup", *arguments]},
-        after_install=ensure_pocl_works,
-        python_version=python_version,
+        variables,
+        ensure_pocl_works,
+        python_version,
     )
 
 
@@ -140,7 +141,11 @@ _ALL_BUT_MYPYS = ["--ignore=tests/test_typing.py", "--ignore=tests/test_structur
 NEWEST = [
     newest("3.14", _ALL_BUT_MYPYS, "h5py", "pyclesperanto"),
     newest("3.15", [*_ALL_BUT_MYPYS, "-k", "not h5py and not pyclesperanto"]),  # They have no wheel for it.
-    newest("3.14t", [*CONTRACT, "tests/native", "tests/stress/test_chaos.py", "tests/run/test_faults.py"]),
+    newest(
+        "3.14t",
+        [*CONTRACT, "tests/native", "tests/stress/test_chaos.py", "tests/run/test_faults.py"],
+        PYTHONWARNINGS="ignore:The global interpreter lock",
+    ),
 ]
 
 ENVIRONMENTS = [OLDEST, OLDEST_FOR_CUDA_13, PYTORCH, *NEWEST]

@@ -21,7 +21,8 @@ _AROUND_WINES_GAPS = """\
 import _winapi; vars(_winapi).pop("CopyFile2", None)
 import time; time.time = lambda now=time.time: now() * 64 // 1 / 64
 """
-_CUDA_ONLY = ["standin", "backends/cuda", "tracking/cuda"]  # The stand-in is for Linux.
+# The stand-in for CUDA is for Linux, and this Python is not free-threaded.
+_LEFT_OUT = ["standin", "backends/cuda", "tracking/cuda", "native/test_gil.py"]
 
 
 class Windows:
@@ -36,7 +37,7 @@ class Windows:
         # Neither the working folder nor the front of the path may offer the clone's own devmem.
         self.folder = self.prefix
         self.pytest = [*WINE, self._python, "-m", "pytest", "--import-mode=append", "--backend=opencl"]
-        self.pytest += ["-n2", "--dist=loadgroup", *[f"--ignore={ROOT}/tests/{each}" for each in _CUDA_ONLY]]
+        self.pytest += ["-n2", "--dist=loadgroup", *[f"--ignore={ROOT}/tests/{each}" for each in _LEFT_OUT]]
 
     def set_up(self):
         stamp, wanted = self.prefix / "made-for.txt", "\n".join([PYTHON, *_PACKAGES])

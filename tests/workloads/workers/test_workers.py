@@ -117,7 +117,8 @@ def test_max_tasks_counts_failed_calls_too():
 @pytest.mark.parametrize(
     ("die", "words"),
     [
-        (lambda: faulthandler._read_null(), "SIGSEGV"),  # On Windows, ctypes would catch it.
+        # On Windows, ctypes would catch it.
+        (lambda: faulthandler._read_null() if os.name == "nt" else ctypes.string_at(0), "SIGSEGV"),
         pytest.param(lambda: os.kill(os.getpid(), signal.SIGKILL), "SIGKILL", marks=needs("signals")),
         (lambda: os._exit(7), "code 7"),
     ],
