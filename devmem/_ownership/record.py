@@ -60,6 +60,9 @@ def close(*objects: object) -> None:
     It looks in dataclasses, attrs classes, named tuples, lists, tuples, sets, deques, dicts and their views,
     `SimpleNamespace` and records, last field first, and leaves out fields annotated `Borrowed`. One failure
     does not stop the rest: the first is raised at the end.
+
+    A closed record that takes no weak reference, such as a named tuple, is kept until a later close or
+    snapshot finds it dropped. In a reference cycle it stays.
     """
     errors: list[Exception] = []
     if any(isinstance(each, (GeneratorType, map, filter)) for each in objects):
