@@ -118,7 +118,7 @@ def test_the_stubs_match_the_compiled_modules(tmp_path):
     # Cython adds the first two to every module, and gives no constructor a signature.
     (tmp_path / "allowed").write_text(r".*\.(__test__|__pyx_capi__|ScopeEntry\.__init__)")
     options = ["--mypy-config-file", "pyproject.toml", "--allowlist", tmp_path / "allowed"]
-    result = python("-m", "mypy.stubtest", *options, *map(module_name, COMPILED), cwd=ROOT)
+    result = python("-P", "-m", "mypy.stubtest", *options, *map(module_name, COMPILED), cwd=ROOT)
     assert result.returncode == 0, result.stdout
 
 

@@ -12,6 +12,7 @@ from .._system.processes import command_line
 from .folder import LOCK, PREFIX
 
 _DRIVERS = ("libopencl", "libcuda.so", "opencl.dll", "nvcuda.dll")
+_PYTHON_DLLS = ("python2", "python3", "libpypy")
 _MONITORS = ("nvidia-smi", "clinfo")  # They load a driver only to ask it questions.
 _STARTED_SECONDS = 0.1  # Of CPU time. By then a Python would have started the agent.
 _MAX_COMMAND = 100
@@ -33,11 +34,11 @@ def _command_if_suspect(child: psutil.Process) -> str | None:
     # Between `fork` and `exec`, a child is still a copy of its parent.
     if not arguments or parent is None or (sys.platform != "win32" and arguments == parent.cmdline()):
         return None
-    if _started_by(child):
-        return None
     name = Path(arguments[0]).name.removesuffix(".exe").removesuffix(".EXE")
     is_python = name.startswith(("python", "pypy")) and sum(child.cpu_times()[:2]) >= _STARTED_SECONDS
-    if is_python or (name not in _MONITORS and _has_a_driver(child)):
+    if is_python and sys.platform == "win32":  # A virtual environment's python.exe is only a launcher.
+        is_python = _has_loaded(child, _PYTHON_DLLS)
+    if is_python or (name not in _MONITORS and _has_loaded(child, _DRIVERS)):
         return command_line([name, *arguments[1:]])
     return None
 
@@ -49,9 +50,9 @@ def _started_by(launcher: psutil.Process) -> list[psutil.Process]:
     return [each for each in children if each.cmdline()[-len(arguments) :] == arguments]
 
 
-def _has_a_driver(process: psutil.Process) -> bool:
+def _has_loaded(process: psutil.Process, libraries: tuple[str, ...]) -> bool:
     maps = process.memory_maps() if hasattr(process, "memory_maps") else ()  # macOS does not tell.
-    return any(driver in each.path.lower() for each in maps for driver in _DRIVERS)
+    return any(name in Path(each.path).name.lower() for each in maps for name in libraries)
 
 
 def folder_of(pid: int) -> Path | None:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pyopencl
 import pytest
 
-from tests.support import python, run
+from tests.support import WINDOWS, python, run
 
 LIBRARY = "def make(allocator):\n    return allocator(100)\n"
 SCRIPT = """import devmem, solver
@@ -59,6 +59,8 @@ def test_a_copy_of_pyopencl_in_any_folder_is_passed_over(backend, tmp_path):
     )
     for sibling in Path(pyopencl.__file__).parent.parent.glob("pocl_binary_distribution*"):
         (tmp_path / sibling.name).symlink_to(sibling)  # PoCL's wheel finds its libraries beside PyOpenCL.
+    if WINDOWS:
+        shutil.copytree(Path(pyopencl.__file__).parent.with_name("pyopencl.libs"), tmp_path / "pyopencl.libs")
     result = python(tmp_path / "job.py")
     assert Path(result.stdout.strip()).name == "job.py", result.stderr
 

@@ -1,5 +1,7 @@
 """What a loop over `batches` owns, and when it lets go."""
 
+import gc
+import io
 import threading
 
 import numpy as np
@@ -8,7 +10,7 @@ import pytest
 
 import devmem
 from tests import standin
-from tests.support import MiB, held, here, run
+from tests.support import WINDOWS, MiB, held, here, run
 
 DATA = np.arange(10 * 70_000, dtype=np.int32).reshape(10, -1)
 
@@ -36,8 +38,14 @@ def path(tmp_path):
     return tmp_path / "data.npy"
 
 
+def open_files():
+    if WINDOWS:  # There psutil kills a thread of its own that is slow to answer, which can deadlock Wine.
+        return [str(each.name) for each in gc.get_objects() if type(each) is io.FileIO and not each.closed]
+    return [file.path for file in psutil.Process().open_files()]
+
+
 def leftovers(backend):
-    files = [file.path for file in psutil.Process().open_files() if file.path.endswith(".npy")]
+    files = [path for path in open_files() if path.endswith(".npy")]
     threads = [thread for thread in threading.enumerate() if thread.name.startswith("devmem-batches")]
     pinned = standin.counters().pinned_bytes if backend == "cuda" and standin.loaded() else 0
     return files, threads, held(), pinned
