@@ -9,6 +9,7 @@ from collections import Counter
 from pathlib import Path
 
 import lazy_loader
+import pytest
 
 from tests.marks import needs
 from tests.support import ROOT, python, run
@@ -113,12 +114,13 @@ def test_any_stands_for_none_of_devmems_own_objects():
     assert [path.name for path in SOURCES if re.search(ours, path.read_text())] == []
 
 
+@pytest.mark.both_backends
 def test_the_stubs_match_the_compiled_modules(tmp_path):
     assert all(path.with_suffix(".pyi").exists() for path in COMPILED)
     # Cython adds the first two to every module, and gives no constructor a signature.
     (tmp_path / "allowed").write_text(r".*\.(__test__|__pyx_capi__|ScopeEntry\.__init__)")
     options = ["--mypy-config-file", "pyproject.toml", "--allowlist", tmp_path / "allowed"]
-    result = python("-P", "-m", "mypy.stubtest", *options, *map(module_name, COMPILED), cwd=ROOT)
+    result = python("-m", "mypy.stubtest", *options, *map(module_name, COMPILED), cwd=ROOT)
     assert result.returncode == 0, result.stdout
 
 
