@@ -1,17 +1,30 @@
 """The three everyday uses: a kernel in a `with`, debug mode, and report() in a loop."""
 
 import numpy as np
-from portable import build
 
 import devmem
 
-twice = build("twice", "KERNEL void twice(GLOBAL float *x) { x[INDEX] *= 2; }")
+OPENCL = "kernel void twice(global float *x) { x[get_global_id(0)] *= 2; }"
+CUDA = 'extern "C" __global__ void twice(float *x) { x[blockIdx.x * blockDim.x + threadIdx.x] *= 2; }'
+
+
+def twice(buf):
+    if buf.context.backend == "cuda":
+        import cupy
+
+        cupy.RawKernel(CUDA, "twice")((buf.size // 256,), (256,), (buf.data,))
+    else:
+        import pyopencl
+
+        pyopencl.Program(buf.context.handle, OPENCL).build().twice(buf.queue, buf.shape, None, buf.data)
+
+
 host = np.arange(1 << 20, dtype=np.float32)
 
 print("1. A buffer is freed at the end of its `with`.", flush=True)
 with devmem.alloc(host.shape, host.dtype) as buf:
     buf.set(host)
-    twice(buf.size, buf.data)
+    twice(buf)
     assert np.array_equal(buf.get(), 2 * host)
     print(f"A kernel doubled {buf.size:,} numbers on {buf.context.device.name}.")
 print(f"After the block, {devmem.snapshot().live_bytes} bytes are in use.")

@@ -8,8 +8,8 @@ from tests.support import ROOT, python
 EXPECTED = {
     "quickstart": [
         "After the block, 0 bytes are in use",
-        "buffer 'forgotten' allocated at quickstart.py:21 in <module> was never closed",
-        "[step 3]: 16.0 MiB in use (+4.0 MiB, from quickstart.py:26)",
+        "buffer 'forgotten' allocated at quickstart.py:34 in <module> was never closed",
+        "[step 3]: 16.0 MiB in use (+4.0 MiB, from quickstart.py:39)",
     ],
     "reduce": ["with 0 bytes left"],
     "wave": ["5 checkpoints", "0 bytes still live"],

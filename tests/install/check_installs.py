@@ -66,9 +66,9 @@ def test_an_install_runs_the_quickstart_and_the_command(sources, tmp_path, kind)
     (packages / "requirements.pth").write_text(sysconfig.get_path("purelib"))
     shutil.copy(ROOT / "examples/quickstart.py", tmp_path)
     command, env = python.with_name("devmem"), {"DEVMEM_DEVICE": "opencl"}
-    assert "keeps growing" in call(python, "quickstart.py", cwd=tmp_path, **env)
+    assert "was never closed" in call(python, "quickstart.py", cwd=tmp_path, **env)
     call(command, "run", "--html", "page.html", "quickstart.py", cwd=tmp_path, **env)
-    assert "quickstart.py:33" in (tmp_path / "page.html").read_text()
+    assert "quickstart.py:39" in (tmp_path / "page.html").read_text()
     info, _ = json.JSONDecoder().raw_decode(call(command, "info", "--json", cwd=tmp_path))
     assert info["devices"]
     location = call(python, "-c", "import devmem; print(devmem.__file__)", cwd=tmp_path)
