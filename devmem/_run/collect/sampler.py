@@ -70,10 +70,11 @@ class Sampler:
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         pause = _PAUSE
         while not self._stopped:
-            working = time.thread_time()
+            began, working = time.perf_counter(), time.thread_time()
             if self._is_measuring:
                 self._sample(pause)
-            cost = time.thread_time() - working
+            # Windows counts a thread's time in ticks of 16 ms, so a quick sample can be charged a whole one.
+            cost = min(time.thread_time() - working, time.perf_counter() - began)
             is_busy = self._on_tick() or self.untracked
             is_alert = any(self.seconds() < each.last_rise + _ALERT_SECONDS for each in self.losses.values())
             pause = (_SHORT_PAUSE if is_alert else _PAUSE) if is_busy else _IDLE_PAUSE
