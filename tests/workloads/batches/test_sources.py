@@ -211,6 +211,9 @@ def stream_sparse_file(tmp_path, rows, source, fortran=False):
             seen += batch.shape[0]
             sizes.append(resident())
         assert seen == {rows} and not marked
+        if {not WINDOWS}:  # Linux also knows the peak between two batches.
+            with open("/proc/self/status") as lines:
+                sizes += [int(line.split()[1]) << 10 for line in lines if line.startswith("VmHWM")]
         print(max(sizes) - before)
     """
     try:

@@ -215,5 +215,6 @@ def test_a_killed_owner_leaves_nothing():
     names, before = set(os.listdir(folder)), shm_used()
     code = "import os, numpy as np, devmem\nwith devmem.share(np.ones(1 << 24)): os.kill(os.getpid(), 9)"
     assert python("-c", code).returncode == (9 if WINDOWS else -9)
-    assert not [name for name in set(os.listdir(folder)) - names if name.startswith("devmem-share-")]
+    new = set(os.listdir(folder)) - names  # Other programs use Windows' temporary folder too.
+    assert not [name for name in new if ("devmem-share-" in name if WINDOWS else not name.startswith("sem."))]
     assert shm_used() - before < 4 * MiB
